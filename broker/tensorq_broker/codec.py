@@ -1,0 +1,149 @@
+"""Tensors to msgpack and back. Whatever the bytes, decoding gives tensors or `Malformed`."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from .errors import Malformed, brief
+from .tensors import BARE, DTYPE_NAMES, DTYPES, MAX_RANK, Array, Ragged, Tensor, Tensors
+
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_TENSORS = 4096
+# An empty tensor costs no bytes however long its other axes are, so they have their own limit.
+_MAX_EMPTY_EXTENT = 2**24
+_FIELDS = frozenset({"dtype", "shape", "data", "row_splits"})
+
+
+def encode(tensors: Mapping[str, Tensor]) -> bytes:
+    """Pack tensors whose dtypes are the format's, as `as_tensors` returns them."""
+    parts = [] if BARE in tensors else [_map_header(len(tensors))]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Ragged) or tensor.dtype.hasobject:
+            parts += (_key(name), msgpack.packb(_as_map(tensor)))
+        else:
+            parts += (_dense_header(name, tensor.dtype, tensor.shape), tensor.tobytes())
+    return b"".join(parts)
+
+
+def decode(payload: bytes) -> Tensors:
+    """Unpack tensors. The arrays may be read-only views of the payload."""
+    layout = _layouts.get(len(payload))
+    if layout is not None and payload.startswith(layout.header):
+        return {layout.name: np.ndarray(layout.shape, layout.dtype, payload, len(layout.header))}
+    try:
+        document = msgpack.unpackb(payload, max_map_len=MAX_TENSORS)
+    except (ValueError, TypeError, OverflowError) as error:
+        cause = "nested too deeply" if isinstance(error, msgpack.StackError) else str(error)
+        raise Malformed(f"not valid msgpack: {cause or 'unknown type byte'}") from None
+    if not isinstance(document, dict):
+        raise Malformed("expected a msgpack map from name to tensor, or one tensor")
+    if isinstance(document.get("dtype"), str):
+        document = {BARE: document}
+    tensors = {}
+    for name, fields in document.items():
+        try:
+            if not isinstance(name, str):
+                raise Malformed("its name must be a msgpack str")
+            tensors[name] = _from_map(fields)
+        except Malformed as error:
+            raise Malformed(f"tensor {brief(name)}: {error}" if name else str(error)) from None
+    _remember_layout(payload, tensors)
+    return tensors
+
+
+class _Layout(NamedTuple):
+    header: bytes
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+# Most traffic is one dense tensor of one shape. A payload with the length and header of one that
+# was checked is that tensor with other numbers, and needs no parsing.
+_layouts: dict[int, _Layout] = {}
+
+
+def _remember_layout(payload: bytes, tensors: Tensors) -> None:
+    if len(tensors) != 1:
+        return
+    ((name, tensor),) = tensors.items()
+    if isinstance(tensor, Ragged) or tensor.dtype.kind in "Ob" or len(name) > 256:
+        return
+    header = _dense_header(name, tensor.dtype, tensor.shape)
+    if len(header) + tensor.nbytes == len(payload) and payload.startswith(header):
+        if len(_layouts) >= 256:
+            _layouts.clear()
+        _layouts[len(payload)] = _Layout(header, name, tensor.dtype, tensor.shape)
+
+
+@lru_cache(maxsize=64)
+def _map_header(size: int) -> bytes:
+    return bytes(msgpack.Packer().pack_map_header(size))
+
+
+def _key(name: str) -> bytes:
+    return b"" if name == BARE else bytes(msgpack.packb(name))
+
+
+@lru_cache(maxsize=1024)
+def _dense_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """Everything that comes before a dense tensor's raw bytes."""
+    empty = bytes(msgpack.packb({"dtype": DTYPE_NAMES[dtype], "shape": shape, "data": b""}))
+    size = math.prod(shape) * dtype.itemsize
+    marker, width = (b"\xc4", 1) if size < 2**8 else (b"\xc5", 2) if size < 2**16 else (b"\xc6", 4)
+    if size >= 2**32:
+        raise Malformed(f"a tensor of {size:,} bytes is over msgpack's limit of 4 GiB")
+    return _key(name) + empty.removesuffix(b"\xc4\x00") + marker + size.to_bytes(width)
+
+
+def _as_map(tensor: Tensor) -> dict[str, object]:
+    if isinstance(tensor, Ragged):
+        return {**_as_map(tensor.values), "row_splits": tensor.row_splits.tolist()}
+    data = tensor.ravel().tolist() if tensor.dtype.hasobject else tensor.tobytes()
+    return {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data": data}
+
+
+def _from_map(fields: object) -> Tensor:
+    if not isinstance(fields, dict) or not _FIELDS - {"row_splits"} <= fields.keys() <= _FIELDS:
+        raise Malformed("a tensor is a map of dtype, shape, data and, if ragged, row_splits")
+    dtype, shape = fields["dtype"], fields["shape"]
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        raise Malformed(f"dtype must be one of {', '.join(DTYPES)}")
+    if not _is_counts(shape) or len(shape) > MAX_RANK:
+        raise Malformed(f"shape must be a list of at most {MAX_RANK} integers, none negative")
+    if 0 in shape and math.prod(filter(None, shape)) > _MAX_EMPTY_EXTENT:
+        raise Malformed(f"shape {shape} is too large for an empty tensor")
+    read = _read_text if dtype == "bytes" else _read_numbers
+    values = read(fields["data"], dtype, shape).reshape(shape)
+    if "row_splits" not in fields:
+        return values
+    if not _is_counts(fields["row_splits"]):
+        raise Malformed("row_splits must be a list of integers, none negative")
+    return Ragged(values, fields["row_splits"])
+
+
+def _is_counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
+
+
+def _read_numbers(data: object, dtype: str, shape: list[int]) -> Array:
+    size = math.prod(shape) * DTYPES[dtype].itemsize
+    if not isinstance(data, bytes):
+        raise Malformed(f"the data of a {dtype} tensor must be msgpack bin")
+    if len(data) != size:
+        raise Malformed(f"{dtype} of shape {shape} takes {size} bytes, but data has {len(data)}")
+    if dtype == "bool":
+        return np.frombuffer(data, np.uint8).astype(bool)
+    return np.frombuffer(data, DTYPES[dtype])
+
+
+def _read_text(data: object, dtype: str, shape: list[int]) -> Array:
+    if not isinstance(data, list) or not all(isinstance(item, bytes | str) for item in data):
+        raise Malformed(f"the data of a {dtype} tensor must be a flat array of bin or str")
+    if len(data) != math.prod(shape):
+        raise Malformed(f"shape {shape} takes {math.prod(shape)} items, but data has {len(data)}")
+    return np.array([item.encode() if isinstance(item, str) else item for item in data], object)

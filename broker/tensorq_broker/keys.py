@@ -1,0 +1,54 @@
+"""Every key of Redis format 1 is spelled here, and nowhere else."""
+
+import re
+from typing import Literal
+
+from .errors import Malformed, brief
+
+FORMAT = 1
+GROUP = "workers"
+DEFAULT_NAMESPACE = "tq"
+
+Priority = Literal["normal", "low"]
+PRIORITIES: tuple[Priority, ...] = ("normal", "low")
+
+is_name = re.compile(r"[A-Za-z0-9_.:-]{1,128}").fullmatch
+
+
+def checked_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not is_name(name):
+        raise Malformed(f"{what} {brief(name)} must be 1 to 128 of A-Z a-z 0-9 _ . : -")
+    return name
+
+
+def models_key(namespace: str) -> str:
+    return f"{checked_name('namespace', namespace)}:models"
+
+
+def bulk_key(namespace: str, job: str) -> str:
+    return f"{checked_name('namespace', namespace)}:bulk:{checked_name('bulk job', job)}"
+
+
+class Keys:
+    """One model's keys. They share a hash tag, so one script may touch them all on a cluster."""
+
+    def __init__(self, namespace: str, model: str) -> None:
+        self.models = models_key(namespace)
+        self.name = checked_name("model name", model)
+        self._prefix = prefix = f"{namespace}:{{{model}}}:"
+        self.streams: dict[Priority, str] = {
+            "normal": prefix + "requests",
+            "low": prefix + "requests:low",
+        }
+        self.record_prefix = prefix + "request:"
+        self.dead = prefix + "dead"
+        self.workers = prefix + "workers"
+        self.model = prefix + "model"
+        self.stats = prefix + "stats"
+
+    def records(self, request_ids: list[str]) -> list[str]:
+        prefix = self.record_prefix
+        return [prefix + request_id for request_id in request_ids]
+
+    def inbox(self, name: str) -> str:
+        return f"{self._prefix}inbox:{name}"

@@ -1,0 +1,35 @@
+-- reclaim: take over entries whose lease has run out, and remove consumers that are idle and empty.
+-- KEYS: the stream, stats.
+-- ARGV: worker, min_idle_ms, count, max_bytes, not_after.
+-- Returns the mean size of the entries at the head of the stream (0 if unknown), then for each
+-- entry taken: its id, its fields, and how often it was delivered before.
+-- Past `not_after` nothing is taken: Redis has stalled, and no worker could renew meanwhile.
+local stream, stats = KEYS[1], KEYS[2]
+local worker, min_idle, count = ARGV[1], ARGV[2], ARGV[3]
+local bytes_left, not_after = tonumber(ARGV[4]), tonumber(ARGV[5])
+
+allow_over_maxmemory(stream)
+local length = call('XLEN', stream)
+local usage = length > 0 and redis.pcall('MEMORY', 'USAGE', stream, 'SAMPLES', '64')
+local replies = {type(usage) == 'number' and math.floor(usage / length) or 0}
+if now_ms() > not_after then return replies end
+
+for _, pending in ipairs(call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', '+', count)) do
+  -- An entry that someone deleted is dropped from the pending list here, and not returned.
+  local entry = call('XCLAIM', stream, GROUP, worker, min_idle, pending[1])[1]
+  if entry then
+    replies[#replies + 1] = {entry[1], entry[2], tonumber(pending[4])}
+    for _, field in ipairs(entry[2]) do bytes_left = bytes_left - #field end
+    if bytes_left <= 0 then break end
+  end
+end
+if #replies > 1 then call('HINCRBY', stats, 'reclaimed', #replies - 1) end
+
+for _, fields in ipairs(call('XINFO', 'CONSUMERS', stream, GROUP)) do
+  local consumer = as_table(fields)
+  -- Only empty ones: DELCONSUMER would strand whatever a consumer still owns.
+  if consumer.pending == 0 and consumer.idle > tonumber(min_idle) and consumer.name ~= worker then
+    call('XGROUP', 'DELCONSUMER', stream, GROUP, consumer.name)
+  end
+end
+return replies

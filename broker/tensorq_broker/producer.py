@@ -1,0 +1,126 @@
+"""A client's side of one model's queue. Every call is one round trip, and safe to repeat."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from . import scripts
+from .entries import Entry, Options
+from .keys import Keys, Priority
+from .link import Argument, Link
+from .records import DEFAULT_RESULT_TTL_MS, Record, as_dict, parse_record
+
+# What `submit` returns in place of an entry id.
+BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
+
+
+class Submission(Protocol):
+    id: str
+    inputs: bytes
+    terms: bytes  # From `pack_terms`.
+
+
+class WakeUp(NamedTuple):
+    """Requests that have settled. `outputs[i]` is empty unless it rode along."""
+
+    ids: list[str]
+    outputs: list[bytes]
+    shared: Record  # What the records of those that rode along have in common.
+
+
+def pack_terms(options: Options, priority: Priority, digest: str = "") -> bytes:
+    """All of a request but its id and inputs, packed once for the many requests that share it."""
+    terms = {
+        "priority": priority,
+        "digest": digest,
+        "result_ttl_ms": str(options.result_ttl_ms or ""),
+        "fields": options.as_fields(),
+    }
+    return json.dumps(terms, ensure_ascii=False).encode(errors="replace")
+
+
+def digest_of(inputs: bytes, options: Options) -> str:
+    """Tells a repeat of a request from another that brings the same id."""
+    digest = hashlib.sha256(json.dumps([options.signature, options.outputs]).encode())
+    digest.update(inputs)
+    return digest.hexdigest()[:32]
+
+
+class Producer:
+    def __init__(self, link: Link, keys: Keys) -> None:
+        self.result_ttl_ms = DEFAULT_RESULT_TTL_MS  # The workers' setting, as last seen.
+        self._link = link
+        self._keys = keys
+        self._streams = list(keys.streams.values())
+
+    def submit(self, requests: Sequence[Submission], max_backlog: int) -> list[str]:
+        """Returns each request's entry id, or BACKLOG_FULL, MEMORY_FULL or ID_TAKEN."""
+        arguments: list[Argument] = [max_backlog]
+        for request in requests:
+            arguments += (request.id, request.inputs, request.terms)
+        keys = self._streams + self._keys.records([request.id for request in requests])
+        return [reply.decode() for reply in self._link.run(scripts.SUBMIT, keys, arguments)]
+
+    def look(self, ids: list[str], check_entries: Sequence[bool] = ()) -> list[Record | None]:
+        """Read records. Where asked, one that has lost its entry counts as unknown."""
+        keys = [*self._streams, self._keys.model, *self._keys.records(ids)]
+        checks = "".join("1" if check else "0" for check in check_entries)
+        ttl, *replies = self._link.run(scripts.LOOK, keys, [checks])
+        self.result_ttl_ms = int(ttl or self.result_ttl_ms)
+        return [parse_record(reply) if reply else None for reply in replies]
+
+    def cancel(self, requests: Sequence[str | Entry]) -> list[bool]:
+        """Cancel by request id, or by an entry found in a stream, whose inbox is then woken."""
+        keys = [*self._streams, self._keys.model, self._keys.stats]
+        arguments: list[Argument] = [DEFAULT_RESULT_TTL_MS]
+        for request in requests:
+            if isinstance(request, str):
+                keys += self._keys.records([request, request])
+                arguments += (request, "", "")
+            else:
+                record, reply = self._keys.record_prefix + request.request_id, request.options.reply
+                keys += (record, self._keys.inbox(reply) if reply else record)
+                arguments += (request.request_id, request.entry_id, request.priority)
+        return [bool(reply) for reply in self._link.run(scripts.CANCEL, keys, arguments)]
+
+    def free(self, ids: list[str], inbox: str, read_up_to: str) -> None:
+        keys = [self._keys.inbox(inbox), *self._keys.records(ids)]
+        self._link.run(scripts.FREE, keys, [read_up_to])
+
+    def delete_inbox(self, inbox: str) -> None:
+        key = self._keys.inbox(inbox)
+        self._link.call(key, "DEL", key)
+
+    def read_inbox(self, inbox: str, after: str, block_ms: int) -> tuple[str, list[WakeUp]]:
+        """Returns the id to read after next time, and the wake-ups."""
+        key = self._keys.inbox(inbox)
+        reply = self._link.call_blocking(
+            key, "XREAD", "COUNT", 64, "BLOCK", block_ms, "STREAMS", key, after
+        )
+        if not reply:
+            return after, []
+        entries = reply[0][1]
+        return entries[-1][0].decode(), [_parse_wake_up(fields) for _, fields in entries]
+
+
+def _parse_wake_up(flat: list[bytes]) -> WakeUp:
+    fields = as_dict(flat)
+    ids = fields["ids"].decode().split(",")
+    if "outputs" not in fields:
+        return WakeUp(ids, [b""] * len(ids), Record("done", ""))
+    joined, outputs, at = fields["outputs"], [], 0
+    for size in map(int, fields["sizes"].split(b",")):
+        outputs.append(joined[at : at + size])
+        at += size
+    shared = Record(
+        state="done",
+        entry="",
+        worker=fields["worker"].decode(),
+        version=int(fields["version"]),
+        attempts=1,
+        batch_rows=int(fields["batch_rows"]),
+        started_at=int(fields["started_at"]),
+        settled_at=int(fields["settled_at"]),
+    )
+    return WakeUp(ids, outputs, shared)

@@ -1,0 +1,31 @@
+"""The Lua files. Each change of state is one of them; each opens with its contract."""
+
+import hashlib
+from pathlib import Path
+
+_FOLDER = Path(__file__).with_name("lua")
+_PRELUDE = (_FOLDER / "prelude.lua").read_bytes()
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        self.source = _PRELUDE + (_FOLDER / f"{name}.lua").read_bytes()
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+
+
+SUBMIT = Script("submit")
+LOOK = Script("look")
+CANCEL = Script("cancel")
+FREE = Script("free")
+
+JOIN = Script("join")
+HEARTBEAT = Script("heartbeat")
+START = Script("start")
+SETTLE = Script("settle")
+RENEW = Script("renew")
+RECLAIM = Script("reclaim")
+HAND_BACK = Script("hand_back")
+
+STATUS = Script("status")
+PEEK = Script("peek")
+REPLAY = Script("replay")
