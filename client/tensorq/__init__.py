@@ -1,0 +1,49 @@
+"""Batch inference on Redis streams: no request lost, none processed twice.
+
+with tensorq.Client() as client:
+    scores = client.predict("mnist", image)["scores"]
+"""
+
+from tensorq_broker.signatures import Signature, TensorSpec
+from tensorq_broker.status import Status
+from tensorq_broker.tensors import Ragged
+
+from ._async import AsyncClient, AsyncHandle
+from ._errors import (
+    BrokerUnavailable,
+    Cancelled,
+    Expired,
+    InvalidInput,
+    ModelError,
+    QueueFull,
+    RequestFailed,
+    TensorqError,
+    UnknownRequest,
+    WaitTimeout,
+    WorkerLost,
+)
+from ._result import Result
+from ._sync import Client, Handle
+
+__all__ = [
+    "AsyncClient",
+    "AsyncHandle",
+    "BrokerUnavailable",
+    "Cancelled",
+    "Client",
+    "Expired",
+    "Handle",
+    "InvalidInput",
+    "ModelError",
+    "QueueFull",
+    "Ragged",
+    "RequestFailed",
+    "Result",
+    "Signature",
+    "Status",
+    "TensorSpec",
+    "TensorqError",
+    "UnknownRequest",
+    "WaitTimeout",
+    "WorkerLost",
+]

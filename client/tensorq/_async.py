@@ -1,0 +1,203 @@
+"""The client for asyncio."""
+
+import asyncio
+from collections import deque
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Generator,
+    Iterable,
+    Sequence,
+)
+from typing import Any, Literal, Self, overload
+
+from tensorq_broker.keys import Priority
+from tensorq_broker.records import State
+from tensorq_broker.signatures import Signature
+from tensorq_broker.status import Status
+
+from ._channel import Channel
+from ._errors import RequestFailed
+from ._result import Result
+from ._session import LAST_CALL_SECONDS, BaseClient, BaseHandle, check_limits, map_ticket, silence
+from ._tickets import Ticket, resolve
+
+
+class AsyncHandle(BaseHandle):
+    """As `Handle`. Awaiting it gives its result."""
+
+    async def result(self, timeout: float | None = None) -> Result:
+        check_limits(timeout)
+        return (await _wait(self._session.channel(self.model), self._watch(), timeout)).result()
+
+    async def state(self) -> State:
+        return await asyncio.to_thread(self._state)
+
+    async def cancel(self) -> bool:
+        return await asyncio.to_thread(self._cancel)
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self.result().__await__()
+
+
+class AsyncClient(BaseClient):
+    """As `Client`. It is tied to no event loop; cancelling a `predict` cancels its request."""
+
+    async def predict(
+        self,
+        model: str,
+        inputs: object,
+        *,
+        timeout: float | None = 60.0,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        priority: Priority = "normal",
+        expires_in: float | None = None,
+    ) -> Result:
+        check_limits(timeout)
+        session = self._session
+        channel = session.channel(model)
+        ticket = session.ticket(inputs, session.terms(signature, outputs, priority, expires_in))
+        return (await _wait(channel, channel.open(ticket), timeout)).result()
+
+    async def submit(
+        self,
+        model: str,
+        inputs: object,
+        *,
+        id: str | None = None,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        priority: Priority = "normal",
+        expires_in: float | None = None,
+        result_ttl: float | None = None,
+    ) -> AsyncHandle:
+        session = self._session
+        channel = session.channel(model)
+        ticket = session.submission(
+            inputs, id, signature, outputs, priority, expires_in, result_ttl
+        )
+        if error := (await _wait(channel, channel.open(ticket), None)).error:
+            raise error
+        return AsyncHandle(session, model, ticket.id, ticket)
+
+    def attach(self, model: str, id: str) -> AsyncHandle:
+        return AsyncHandle(self._session, model, id)
+
+    @overload
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[object] | AsyncIterable[object],
+        *,
+        return_exceptions: Literal[False] = False,
+        max_in_flight: int = ...,
+        timeout: float | None = ...,
+        signature: str | None = ...,
+        outputs: Sequence[str] | None = ...,
+        priority: Priority = ...,
+        expires_in: float | None = ...,
+    ) -> AsyncGenerator[Result, None]: ...
+
+    @overload
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[object] | AsyncIterable[object],
+        *,
+        return_exceptions: bool,
+        max_in_flight: int = ...,
+        timeout: float | None = ...,
+        signature: str | None = ...,
+        outputs: Sequence[str] | None = ...,
+        priority: Priority = ...,
+        expires_in: float | None = ...,
+    ) -> AsyncGenerator[Result | RequestFailed, None]: ...
+
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[object] | AsyncIterable[object],
+        *,
+        return_exceptions: bool = False,
+        max_in_flight: int = 256,
+        timeout: float | None = None,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        priority: Priority = "normal",
+        expires_in: float | None = None,
+    ) -> AsyncGenerator[Result | RequestFailed, None]:
+        check_limits(timeout, max_in_flight)
+        session = self._session
+        channel = session.channel(model)
+        terms = session.terms(signature, outputs, priority, expires_in)
+        items = inputs if isinstance(inputs, AsyncIterable) else _as_async(inputs)
+        tickets = (map_ticket(session, channel, item, terms) async for item in items)
+        return _in_order(channel, tickets, max_in_flight, timeout, return_exceptions)
+
+    async def describe(self, model: str) -> dict[str, Signature]:
+        return await asyncio.to_thread(self._session.describe, model)
+
+    async def status(self, model: str) -> Status:
+        return await asyncio.to_thread(self._session.status, model)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._session.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _as_async(items: Iterable[object]) -> AsyncIterator[object]:
+    for item in items:
+        yield item
+
+
+async def _in_order(
+    channel: Channel,
+    tickets: AsyncIterator[Ticket],
+    max_in_flight: int,
+    timeout: float | None,
+    return_exceptions: bool,
+) -> AsyncGenerator[Result | RequestFailed, None]:
+    window: deque[Ticket] = deque()
+    try:
+        while (ticket := await anext(tickets, None)) or window:
+            if ticket:
+                window.append(ticket)
+            while window and (window[0].done or len(window) >= max_in_flight or not ticket):
+                yield (await _wait(channel, window.popleft(), timeout)).outcome(return_exceptions)
+    finally:
+        channel.abandon(window)
+
+
+async def _wait(channel: Channel, ticket: Ticket, timeout: float | None) -> Ticket:
+    try:
+        if not ticket.done:
+            await _sleep_on(ticket, timeout)
+        if not ticket.done:
+            channel.last_call(ticket)
+            await _sleep_on(ticket, 0 if channel.outage else LAST_CALL_SECONDS)
+        if not ticket.done:
+            raise silence(channel, ticket)
+    except BaseException:
+        channel.abandon([ticket])
+        raise
+    return ticket
+
+
+async def _sleep_on(ticket: Ticket, timeout: float | None) -> None:
+    loop = asyncio.get_running_loop()
+    future = ticket.waiter = loop.create_future()
+    if ticket.done:
+        return
+    timer = None if timeout is None else loop.call_later(timeout, resolve, future)
+    try:
+        await future
+    finally:
+        if timer:
+            timer.cancel()

@@ -1,0 +1,77 @@
+"""The errors of the SDK."""
+
+from tensorq_broker.records import Record
+
+
+class TensorqError(Exception):
+    """The root of all errors. `request_id` is `None` where no request was made."""
+
+    def __init__(self, message: str, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class RequestFailed(TensorqError):
+    """The request has no result, and never will."""
+
+
+class InvalidInput(RequestFailed, ValueError):
+    """The request does not fit the format, a limit, or the model's signature."""
+
+
+class ModelError(RequestFailed):
+    """The model raised on this request, run alone."""
+
+
+class Expired(RequestFailed):
+    """No worker started the request within `expires_in`."""
+
+
+class WorkerLost(RequestFailed):
+    """Each worker that started the request died or stalled. It is now a dead letter."""
+
+
+class Cancelled(RequestFailed):
+    """The request was cancelled before a worker started it."""
+
+
+class QueueFull(TensorqError):
+    """The request was refused: the backlog or Redis's memory is at its limit."""
+
+
+class UnknownRequest(TensorqError):
+    """Redis has no such request: it never had, the record has expired, or Redis lost it."""
+
+
+class BrokerUnavailable(TensorqError):
+    """Redis cannot be reached, or refuses this client."""
+
+
+class WaitTimeout(TensorqError, TimeoutError):
+    """The wait ended before the request did."""
+
+
+_BY_CODE: dict[str, type[RequestFailed]] = {
+    "invalid_input": InvalidInput,
+    "model_error": ModelError,
+    "expired": Expired,
+    "worker_lost": WorkerLost,
+}
+
+
+def failure_of(record: Record, request_id: str) -> RequestFailed:
+    if record.state == "cancelled":
+        return Cancelled(f"request {request_id} was cancelled", request_id)
+    return _BY_CODE.get(record.error, RequestFailed)(record.message or record.error, request_id)
+
+
+def unknown(model: str, request_id: str) -> UnknownRequest:
+    return UnknownRequest(
+        f"{model} has no request {request_id}: it was never sent, its record has expired, or "
+        "Redis lost it",
+        request_id,
+    )
+
+
+def closed(request_id: str | None = None) -> TensorqError:
+    return TensorqError("the client is closed", request_id)
