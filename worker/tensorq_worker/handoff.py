@@ -1,0 +1,125 @@
+"""The bounded hand-off between the threads that claim and the threads that run."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tensorq_broker.keys import PRIORITIES, Priority
+
+from .jobs import Job
+from .scheduler import Batch, BatchPolicy, Scheduler
+
+# While steps are shorter than this, one full batch is taken ahead, so that its start and merge
+# overlap the running step. Beside longer steps that gains nothing, and makes `cancel` late.
+_AHEAD_BELOW_SECONDS = 0.25
+
+
+class Ended(Exception):
+    pass
+
+
+class Handoff:
+    def __init__(self, policy: BatchPolicy, clock: Callable[[], float]) -> None:
+        self.last_step_seconds: float | None = None
+        self.one_at_a_time = False  # For a model that writes state.
+        self._concurrency = policy.concurrency
+        self._scheduler = Scheduler(policy)
+        self._clock = clock
+        lock = threading.Lock()
+        self._has_work = threading.Condition(lock)
+        self._has_room = {priority: threading.Condition(lock) for priority in PRIORITIES}
+        self._is_quiet = threading.Condition(lock)
+        self._stepping = 0  # Batches taken whose step has not ended.
+        self._unsettled = 0  # Batches taken that are not settled.
+        self._is_ended = False
+
+    def wait_for_room(self, priority: Priority, timeout: float) -> tuple[int, int]:
+        """Rows and bytes to claim; (0, 0) if there is still no room after `timeout`."""
+        with self._has_room[priority]:
+            if not self._scheduler.room(priority)[0] and not self._is_ended:
+                self._has_room[priority].wait(timeout)
+            return self._scheduler.room(priority)
+
+    def add(self, jobs: list[Job], priority: Priority, more_is_coming: bool) -> None:
+        with self._has_work:
+            if self._is_ended:
+                raise Ended("nothing can be added after the end")
+            was_fetching = self._scheduler.is_fetching[priority]
+            self._scheduler.is_fetching[priority] = more_is_coming
+            self._scheduler.add(jobs, priority)
+            if jobs or was_fetching:
+                self._has_work.notify()
+
+    def take(self) -> Batch | None:
+        """Wait for a batch. After the end, gives what is left, then `None`."""
+        with self._has_work:
+            while self._scheduler or not self._is_ended:
+                slots = 1 if self.one_at_a_time else self._concurrency
+                is_free, now = self._stepping < slots, self._clock()
+                if self._scheduler and (is_free or self._can_go_ahead()):
+                    batch = self._scheduler.take(now, only_full=not is_free)
+                    if batch is not None:
+                        self._note_taken()
+                        return batch
+                wait = self._scheduler.next_due() - now if is_free else math.inf
+                self._has_work.wait(None if wait == math.inf else wait)
+            self._has_work.notify_all()
+            return None
+
+    def step_ended(self, seconds: float | None) -> None:
+        """`None` if nothing in the batch was left to run."""
+        with self._has_work:
+            self._stepping -= 1
+            self.last_step_seconds = self.last_step_seconds if seconds is None else seconds
+            self._scheduler.note_step_ended(self._clock())
+            if self._scheduler:
+                self._has_work.notify()
+
+    def settled(self) -> None:
+        with self._has_work:
+            self._unsettled -= 1
+            self._is_quiet.notify_all()
+
+    def wait_until_quiet(self, timeout: float | None) -> bool:
+        with self._is_quiet:
+            return self._is_quiet.wait_for(
+                lambda: not (self._scheduler or self._unsettled), timeout
+            )
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Partial batches go at once."""
+        with self._has_work:
+            self._scheduler.is_flushing = True
+            self._has_work.notify_all()
+        try:
+            yield
+        finally:
+            with self._has_work:
+                self._scheduler.is_flushing = self._is_ended
+
+    def end(self) -> None:
+        with self._has_work:
+            self._is_ended = self._scheduler.is_flushing = True
+            for condition in (self._has_work, *self._has_room.values()):
+                condition.notify_all()
+
+    def withdraw_unbegun(self) -> list[Job]:
+        with self._has_work:
+            jobs = self._scheduler.withdraw_unbegun()
+            self._has_work.notify_all()
+            return jobs
+
+    def _can_go_ahead(self) -> bool:
+        if self.one_at_a_time or self._scheduler.is_flushing or self.last_step_seconds is None:
+            return False
+        return self.last_step_seconds < _AHEAD_BELOW_SECONDS and self._stepping == self._concurrency
+
+    def _note_taken(self) -> None:
+        self._stepping += 1
+        self._unsettled += 1
+        for has_room in self._has_room.values():
+            has_room.notify()
+        if self._scheduler:
+            self._has_work.notify()

@@ -1,0 +1,100 @@
+"""Running a batch so that each request gets its own rows, and a bad one fails alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorq_broker.tensors import Tensors
+
+from .endpoint import Endpoint
+from .merging import Verdict
+from .model import OutOfMemory, StepError
+from .replicas import Misaligned
+from .rows import count_rows, cut, join
+
+
+class Broken(Exception):
+    """An input that has worked now raises: the fault is the worker's, not a request's."""
+
+
+class Step(NamedTuple):
+    """What came of some of a batch's requests, which are next to each other in it."""
+
+    rows: int
+    results: Sequence[Tensors | StepError]
+
+
+def merge(endpoint: Endpoint, requests: Sequence[Tensors]) -> Tensors:
+    try:
+        return join(endpoint.padding.pad(requests) if endpoint.padding.fills else requests)
+    except MemoryError:
+        raise OutOfMemory("out of memory while padding and merging") from None
+
+
+def split(endpoint: Endpoint, requests: Sequence[Tensors], outputs: Tensors) -> list[Tensors]:
+    if len(requests) == 1:
+        results = [outputs]
+    else:
+        results, start = [], 0
+        for inputs in requests:
+            stop = start + count_rows(inputs)
+            results.append(cut(outputs, start, stop))
+            start = stop
+    if endpoint.padding.trimmed:
+        return list(map(endpoint.padding.trim, results, requests))
+    return results
+
+
+def run_once(endpoint: Endpoint, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
+    if may_spread:
+        return endpoint.replicas.run_spread(endpoint.name, merged, endpoint.share_sizes)
+    return endpoint.replicas.run_whole(endpoint.name, merged, rows)
+
+
+def isolate(
+    endpoint: Endpoint, requests: Sequence[Tensors], rows: int, may_spread: bool, error: StepError
+) -> Iterator[Step]:
+    """Deal with requests whose step raised `error`, by halving until the guilty stand alone."""
+    if isinstance(error, Misaligned) and endpoint.merging.verdict.merges:
+        endpoint.merging.decide(Verdict(False, str(error)))
+    if len(requests) > 1:
+        half = len(requests) // 2
+        for part in (requests[:half], requests[half:]):
+            yield from _run(endpoint, part, sum(map(count_rows, part)), may_spread)
+    elif isinstance(error, Misaligned):
+        yield from _run(endpoint, requests, rows, may_spread=False)
+    elif isinstance(error, OutOfMemory) and may_spread and rows > 1:
+        yield _run_in_halves(endpoint, requests[0], rows)
+    elif fault := endpoint.is_broken():
+        raise Broken(f"an input that has worked now raises: {fault}")
+    else:
+        yield Step(rows, [error])
+
+
+def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
+    """The result of a request that ran in several steps."""
+    for piece in pieces:
+        if isinstance(piece, StepError):
+            return piece
+    try:
+        return join([piece for piece in pieces if not isinstance(piece, StepError)])
+    except ValueError:
+        return StepError("the request ran in several steps, and their outputs differ in shape")
+
+
+def _run(
+    endpoint: Endpoint, requests: Sequence[Tensors], rows: int, may_spread: bool
+) -> Iterator[Step]:
+    try:
+        outputs = run_once(endpoint, merge(endpoint, requests), rows, may_spread)
+    except StepError as error:
+        yield from isolate(endpoint, requests, rows, may_spread, error)
+    else:
+        yield Step(rows, split(endpoint, requests, outputs))
+
+
+def _run_in_halves(endpoint: Endpoint, inputs: Tensors, rows: int) -> Step:
+    spans = ((0, rows // 2), (rows // 2, rows))
+    steps = [
+        s for a, b in spans for s in _run(endpoint, [cut(inputs, a, b)], b - a, may_spread=True)
+    ]
+    return Step(max(step.rows for step in steps), [rejoin([step.results[0] for step in steps])])

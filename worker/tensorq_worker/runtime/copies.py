@@ -1,0 +1,84 @@
+"""The two ways to load one copy of a model on one device.
+
+Loading inside a strategy's scope leaves TF1 variables and tables uninitialised. So each device gets
+a copy of its own, and `strategy.run` picks it by replica.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from .errors import step_error
+from .metagraph import MetaGraph, Wiring
+
+Call = Callable[..., list[tf.Tensor]]
+
+
+class Copy(Protocol):
+    def bind(self, name: str, wiring: Wiring) -> Call:
+        """A traceable function from a signature's input ports to its output ports."""
+
+
+class ObjectCopy:
+    """`tf.saved_model.load`: the model becomes part of the traced step, and XLA can compile it."""
+
+    def __init__(self, meta: MetaGraph, device: str, xla: bool) -> None:
+        self._xla = xla
+        with tf.device(device):
+            self._loaded = tf.saved_model.load(str(meta.path), tags=meta.tags)
+
+    def bind(self, name: str, wiring: Wiring) -> Call:
+        function = self._loaded.signatures[name]
+        keywords = [
+            _keyword(port.key, function.structured_input_signature[1]) for port in wiring.inputs
+        ]
+        keys = list(wiring.signature.outputs)
+
+        def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            outputs = function(**dict(zip(keywords, inputs, strict=True)))
+            return list(tf.nest.flatten([outputs[key] for key in keys], expand_composites=True))
+
+        compiled: Call = tf.function(call, jit_compile=True, autograph=False) if self._xla else call
+        return compiled
+
+
+class GraphCopy:
+    """A session, as in TensorFlow Serving: for TF1, pinned devices, and what the other rejects."""
+
+    def __init__(self, meta: MetaGraph, device: str, config: tf.compat.v1.ConfigProto) -> None:
+        for node in meta.graph.all_nodes():
+            node.device = ""
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        weakref.finalize(self, self._session.close)
+        with self._session.graph.as_default(), tf.device(device):
+            meta.loader.load(self._session, meta.tags, clear_devices=True)
+
+    def bind(self, name: str, wiring: Wiring) -> Call:
+        session = self._session
+        fetches, feeds = (
+            [port.tensor for port in ports] for ports in (wiring.outputs, wiring.inputs)
+        )
+        dtypes = [port.dtype for port in wiring.outputs]
+
+        def run(*arrays: Any) -> Sequence[Any]:
+            try:
+                outputs = session.run(fetches, dict(zip(feeds, arrays, strict=True)))
+            except (tf.errors.OpError, ValueError) as error:
+                raise step_error(error) from None
+            return [np.asarray(o, d.as_numpy_dtype) for o, d in zip(outputs, dtypes, strict=True)]
+
+        return lambda *inputs: list(tf.nest.flatten(tf.numpy_function(run, inputs, dtypes)))
+
+
+def _keyword(key: str, specs: dict[str, tf.TensorSpec]) -> str:
+    """Python's name for an input: `name-cat` becomes `name_cat`, and `Age` may become `age`."""
+    if key in specs:
+        return key
+    (keyword,) = [name for name, spec in specs.items() if spec.name == key] or [
+        name for name in specs if name.lower() == re.sub(r"\W", "_", key).lower()
+    ]
+    return keyword

@@ -1,0 +1,90 @@
+"""What can be read off a SavedModel's graph without running it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensorflow.python.framework import kernels, op_def_registry
+
+# Ops that TensorFlow calls stateful, but that change nothing that outlives a step. Any other
+# stateful op is taken to write state: wrongly so costs speed, the reverse would cost answers.
+_READ_ONLY = (
+    *("ReadVariable", "VarHandle", "VarIsInitialized", "Variable", "ResourceGather"),
+    *(
+        "IsVariableInitialized",
+        "DisableCopyOnRead",
+        "TemporaryVariable",
+        "DestroyTemporaryVariable",
+    ),
+    *("HashTable", "MutableHashTable", "MutableDenseHashTable", "Anonymous"),
+    *("LookupTableFind", "LookupTableSize", "LookupTableExport"),
+    *("StatefulPartitionedCall", "If", "While", "Case", "XlaCallModule", "RefSwitch", "RefEnter"),
+    *("RefIdentity", "RefMerge", "TensorArray", "Stack", "CudnnRNN", "Assert", "CheckNumerics"),
+    *("Print", "Timestamp", "ReadFile", "Random", "TruncatedNormal", "Multinomial"),
+)
+# Ops that the executor carries out itself.
+_NEED_NO_KERNEL = ("Placeholder", "If", "While", "Case", "Stateless", "Xla")
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+class Graph:
+    def __init__(self, graph_def: Any) -> None:
+        self.nodes = {node.name: node for node in graph_def.node}
+        self._functions = {f.signature.name: f for f in graph_def.library.function}
+
+    def all_nodes(self) -> Iterator[Any]:
+        yield from self.nodes.values()
+        for function in self._functions.values():
+            yield from function.node_def
+
+    def unknown_ops(self) -> list[str]:
+        ops = {node.op for node in self.all_nodes()} - self._functions.keys()
+        return sorted(op for op in ops if op_def_registry.get(op) is None)
+
+    def needed_for(self, outputs: Iterable[str], inputs: Iterable[str]) -> list[Any]:
+        """The nodes that run when `outputs` are fetched, those of called functions included."""
+        seen, needed = {node_name(tensor) for tensor in inputs}, []
+        pending = [node_name(tensor) for tensor in outputs]
+        while pending:
+            name = pending.pop()
+            if name not in seen and name in self.nodes:
+                seen.add(name)
+                needed.append(self.nodes[name])
+                pending += map(node_name, self.nodes[name].input)
+        called: set[str] = set()
+        for node in needed:  # Grows as it goes.
+            for name in self._callees(node) - called:
+                called.add(name)
+                needed += self._functions[name].node_def
+        return [node for node in needed if node.op not in self._functions]
+
+    def _callees(self, node: Any) -> set[str]:
+        names = {node.op}
+        for value in node.attr.values():
+            names |= {value.func.name, *(function.name for function in value.list.func)}
+        return names & self._functions.keys()
+
+
+def node_name(tensor: str) -> str:
+    return tensor.lstrip("^").partition(":")[0]
+
+
+def writes_state(nodes: Iterable[Any]) -> bool:
+    definitions = (op_def_registry.get(op) for op in {node.op for node in nodes})
+    return any(
+        (op.is_stateful or any(argument.is_ref for argument in op.input_arg))
+        and not op.name.startswith(_READ_ONLY)
+        for op in definitions
+    )
+
+
+def missing_kernel(nodes: Iterable[Any]) -> str | None:
+    """Why one of the nodes could never run here."""
+    for op in sorted({node.op for node in nodes}):
+        if op in _PYTHON_OPS:
+            return f"its op {op} calls Python code, which a SavedModel does not hold"
+        if (
+            not op.startswith(_NEED_NO_KERNEL)
+            and not kernels.get_registered_kernels_for_op(op).kernel
+        ):
+            return f"this TensorFlow has no kernel for its op {op}"
+    return None

@@ -1,0 +1,167 @@
+"""Which rows go into the next step, and when. No threads, no clock, and no look at tensors."""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorq_broker.keys import PRIORITIES, Priority
+
+from .jobs import Job
+
+AUTO_TIMEOUT = 0.002
+_AUTO_MEMORY = 0.05  # How long the last batch says something about the traffic.
+_HOLD_BATCHES = 4  # Batches' worth of rows that may wait, while no group has a full one.
+
+
+@dataclass(frozen=True)
+class BatchPolicy:
+    max_rows: int
+    timeout: float | None  # None is auto.
+    max_bytes: int
+    concurrency: int = 1
+
+
+class Batch(NamedTuple):
+    jobs: list[Job]
+    rows: int
+    span: tuple[int, int] | None = None  # The rows to run, if its one job takes several steps.
+
+
+@dataclass
+class _Group:
+    jobs: deque[Job] = field(default_factory=deque)
+    load: int = 0  # Waiting rows; a job that runs alone counts as a full batch.
+
+
+class Scheduler:
+    """Times are seconds on Redis's clock."""
+
+    def __init__(self, policy: BatchPolicy) -> None:
+        self.is_flushing = False
+        # Set while more is known to wait in Redis: a backlog must not be served in half batches.
+        self.is_fetching: dict[Priority, bool] = dict.fromkeys(PRIORITIES, False)
+        self._policy = policy
+        self._groups: dict[Priority, dict[Hashable, _Group]] = {"normal": {}, "low": {}}
+        self._bytes: dict[Priority, int] = dict.fromkeys(PRIORITIES, 0)
+        self._last_rows, self._last_active = 0, -math.inf
+
+    def __bool__(self) -> bool:
+        return any(self._groups.values())
+
+    def add(self, jobs: Iterable[Job], priority: Priority) -> None:
+        groups, max_rows = self._groups[priority], self._policy.max_rows
+        for job in jobs:
+            group = groups.get(job.group) or groups.setdefault(job.group, _Group())
+            group.jobs.append(job)
+            group.load += load_of(job, max_rows)
+            self._bytes[priority] += job.size
+
+    def room(self, priority: Priority) -> tuple[int, int]:
+        """How many more rows and bytes to claim. Low-priority work never takes normal's room."""
+        policy = self._policy
+        loads = [group.load for group in self._groups[priority].values()]
+        wanted = policy.max_rows * policy.concurrency
+        fullest = max(loads, default=0)
+        if fullest >= policy.max_rows:
+            rows = wanted - sum(loads)
+        else:
+            rows = min(wanted - fullest, _HOLD_BATCHES * wanted - sum(loads))
+        size = policy.max_bytes - self._bytes[priority]
+        return (rows, size) if rows > 0 and size > 0 else (0, 0)
+
+    def take(self, now: float, only_full: bool = False) -> Batch | None:
+        """The batch that is due, if any."""
+        for priority in PRIORITIES:
+            groups = self._groups[priority]
+            due = [key for key in groups if self._due_at(priority, key) <= now]
+            if due:
+                key = min(due, key=lambda key: groups[key].jobs[0].entry.arrival_ms)
+                if only_full and groups[key].load < self._policy.max_rows:
+                    return None
+                batch = self._pack(priority, key)
+                self._last_rows, self._last_active = batch.rows, now
+                return batch
+            if self._awaits_fetch("normal") or (only_full and groups):
+                break
+        return None
+
+    def next_due(self) -> float:
+        """When `take` may next give a batch, if nothing is added."""
+        priorities = PRIORITIES[:1] if self._awaits_fetch("normal") else PRIORITIES
+        times = (self._due_at(p, key) for p in priorities for key in self._groups[p])
+        return min(times, default=math.inf)
+
+    def note_step_ended(self, now: float) -> None:
+        self._last_active = now
+
+    def withdraw_unbegun(self) -> list[Job]:
+        """Remove the jobs of which no row has gone into a batch."""
+        withdrawn = []
+        for priority in PRIORITIES:
+            jobs = [job for group in self._groups[priority].values() for job in group.jobs]
+            self._groups[priority], self._bytes[priority] = {}, 0
+            self.add((job for job in jobs if job.next_row), priority)
+            withdrawn += [job for job in jobs if not job.next_row]
+        return withdrawn
+
+    def _awaits_fetch(self, priority: Priority) -> bool:
+        return self.is_fetching[priority] and not self.is_flushing
+
+    def _due_at(self, priority: Priority, key: Hashable) -> float:
+        policy, group = self._policy, self._groups[priority][key]
+        load = group.load
+        if priority == "normal" and key in self._groups["low"]:
+            load += self._groups["low"][key].load
+        is_full = load >= policy.max_rows and (
+            group.load >= policy.max_rows or not self._awaits_fetch(priority)
+        )
+        if is_full or self.is_flushing or not self.room(priority)[0]:
+            return -math.inf
+        if self._awaits_fetch(priority):
+            return math.inf
+        arrival = group.jobs[0].entry.arrival_ms / 1000
+        if policy.timeout is not None:
+            return arrival + policy.timeout if policy.timeout else -math.inf
+        # The callers of the last batch tend to come back together.
+        expects_more = load < self._last_rows and arrival < self._last_active + _AUTO_MEMORY
+        return arrival + AUTO_TIMEOUT if expects_more else -math.inf
+
+    def _pack(self, priority: Priority, key: Hashable) -> Batch:
+        max_rows = self._policy.max_rows
+        group = self._groups[priority][key]
+        head = group.jobs[0]
+        if key is None:
+            return Batch(self._pop(priority, key, max_rows), head.rows)
+        if head.rows > max_rows:
+            span = (head.next_row, min(head.next_row + max_rows, head.rows))
+            if span[1] == head.rows:
+                self._pop(priority, key, span[1] - span[0])
+            else:
+                group.load -= max_rows
+            head.next_row = span[1]
+            return Batch([head], span[1] - span[0], span)
+        jobs = self._pop(priority, key, max_rows)
+        rows = sum(job.rows for job in jobs)
+        low = self._groups["low"].get(key)
+        if priority == "normal" and low and not low.jobs[0].next_row:
+            spare = self._pop("low", key, max_rows - rows)
+            jobs, rows = jobs + spare, rows + sum(job.rows for job in spare)
+        return Batch(jobs, rows)
+
+    def _pop(self, priority: Priority, key: Hashable, room: int) -> list[Job]:
+        """Jobs from the head of a group, for as long as they fit."""
+        group, max_rows, jobs = self._groups[priority][key], self._policy.max_rows, []
+        while group.jobs and (load := load_of(group.jobs[0], max_rows)) <= room:
+            jobs.append(group.jobs.popleft())
+            group.load -= load
+            room -= load
+        self._bytes[priority] -= sum(job.size for job in jobs)
+        if not group.jobs:
+            del self._groups[priority][key]
+        return jobs
+
+
+def load_of(job: Job, max_rows: int) -> int:
+    return max_rows if job.group is None else job.rows - job.next_row
