@@ -1,0 +1,1 @@
+"""The `tensorq` command: it parses, calls and prints. Internal: only the command is public."""

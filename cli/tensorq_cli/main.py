@@ -1,0 +1,77 @@
+"""The command's tree, and the one place where an error becomes a line and an exit code."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tensorq import TensorqError
+from tensorq_broker.errors import Malformed, Refused, Unavailable, printable
+from tensorq_worker.model import LoadError
+from tensorq_worker.settings import SettingError
+
+from . import models, requests, serving, status, upkeep
+
+_EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingError, OSError)
+_EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker`"}
+_EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`"}
+
+
+def _group(help: str) -> typer.Typer:
+    # Typer's own tracebacks can show local variables, and with them a password.
+    return typer.Typer(
+        help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+
+
+app = _group("Batch inference for TensorFlow SavedModels, on Redis streams.")
+app.command()(serving.worker)
+app.command()(serving.dev)
+app.command()(requests.predict)
+app.command()(models.check)
+app.command()(status.status)
+app.command()(requests.show)
+app.command()(upkeep.purge)
+app.command()(upkeep.doctor)
+
+dead = _group("Requests that ran out of attempts.")
+dead.command("list")(upkeep.list_dead)
+dead.command("replay")(upkeep.replay_dead)
+dead.command("purge")(upkeep.purge_dead)
+app.add_typer(dead, name="dead")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("tensorq"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    code: str | int | None = 1
+    try:
+        app()
+    except SystemExit as exit:
+        code = exit.code
+    except _EXPECTED as error:
+        print(f"tensorq: {printable(str(error))}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        print(f"tensorq: this needs tensorq's {_EXTRAS[error.name]} extra", file=sys.stderr)
+    if "tensorflow" in sys.modules:
+        # Tearing the interpreter down under a step that was given up on would hang or crash.
+        sys.stdout.flush()
+        os._exit(code if isinstance(code, int) else 0)
+    sys.exit(code)

@@ -1,0 +1,78 @@
+"""`check`: running a model with no Redis."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from tensorq import Signature, TensorSpec
+
+from .options import AsJson, with_settings
+from .output import print_json, say
+
+_Path = Annotated[
+    str, typer.Argument(metavar="PATH", help="A SavedModel, or a folder of numbered versions.")
+]
+
+
+@with_settings(["max_batch_size", "batching", "devices", "onednn", "xla", "batch_sizes"])
+def check(path: _Path, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
+    """Load and run a model with no Redis, and say how it will be batched."""
+    from tensorq_worker import log, runtime
+    from tensorq_worker.endpoint import describe
+    from tensorq_worker.versions import load_once
+
+    log.configure("text", sys.stderr)
+    version = load_once(path, given, runtime.prepare)
+    signatures = {
+        name: {
+            **asdict(endpoint.signature),
+            "merges": endpoint.merging.verdict.merges
+            if endpoint.merging.verdict.is_final
+            else None,
+            "reason": endpoint.merging.verdict.reason,
+            "call": _call(version.model_name, name, endpoint.signature),
+        }
+        for name, endpoint in version.endpoints.items()
+    }
+    if as_json:
+        print_json(
+            {"model": version.model_name, "version": version.number, "signatures": signatures}
+        )
+        return
+    say(f"{version.model_name}, version {version.number}, on {', '.join(version.model.devices)}")
+    for name, endpoint in version.endpoints.items():
+        print()
+        say(f"signature {name}")
+        for side, specs in (
+            ("in ", endpoint.signature.inputs),
+            ("out", endpoint.signature.outputs),
+        ):
+            for key, spec in specs.items():
+                say(f"  {side}  {key}: {spec}")
+        say(f"  {describe(endpoint.merging.verdict)}")
+        if endpoint.refusal:
+            say(f"  it raised on made-up input: {endpoint.refusal}")
+    print("\nTo call it:\n\nimport numpy as np\nimport tensorq\n\nclient = tensorq.Client()")
+    for each in signatures.values():
+        say(f"result = {each['call']}")
+
+
+def _call(model: str, name: str, signature: Signature) -> str:
+    inputs = ", ".join(f"{key!r}: {_example(spec)}" for key, spec in signature.inputs.items())
+    named = "" if name == "serving_default" else f", signature={name!r}"
+    return f"client.predict({model!r}, {{{inputs}}}{named})"
+
+
+def _example(spec: TensorSpec) -> str:
+    shape = tuple(
+        1 if size is None else size for size in ((1,) if spec.shape is None else spec.shape)
+    )
+    shape = shape[1:] if spec.ragged else shape
+    values = (
+        f"np.full({shape}, b'', object)"
+        if spec.dtype == "bytes"
+        else f"np.zeros({shape}, {spec.dtype!r})"
+    )
+    return f"tensorq.Ragged({values}, [0, 1])" if spec.ragged else values

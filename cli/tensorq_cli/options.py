@@ -1,0 +1,115 @@
+"""Options that many commands share, added to a command by a decorator."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from tensorq import Client
+from tensorq_broker.address import parse_address
+from tensorq_broker.inspector import Inspector
+from tensorq_broker.keys import DEFAULT_NAMESPACE
+from tensorq_broker.link import Link
+from tensorq_worker.settings import SETTINGS, SWITCH, Setting, parse_setting
+
+Command = Callable[..., None]
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+Namespace = Annotated[
+    str, typer.Option(envvar="TENSORQ_NAMESPACE", help="The keys' prefix.", rich_help_panel="Redis")
+]
+_Url = Annotated[
+    str | None,
+    typer.Option(help="Else TENSORQ_URL, REDIS_URL, then localhost.", rich_help_panel="Redis"),
+]
+_TlsVerify = Annotated[
+    bool,
+    typer.Option(
+        envvar="TENSORQ_TLS_VERIFY", help="Check the server's certificate.", rich_help_panel="Redis"
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str | None = field(repr=False)
+    namespace: str
+    tls_verify: bool
+
+    def link(self) -> Link:
+        return Link(parse_address(self.url, tls_verify=self.tls_verify))
+
+    def client(self) -> Client:
+        return Client(self.url, namespace=self.namespace, tls_verify=self.tls_verify)
+
+    @contextmanager
+    def inspector(self) -> Iterator[Inspector]:
+        with self.link() as link:
+            yield Inspector(link, self.namespace)
+
+
+def with_connection(command: Command) -> Command:
+    """Turns the command's `connection` parameter into --url, --namespace and --no-tls-verify."""
+    parameters = [
+        _parameter("url", _Url, None),
+        _parameter("namespace", Namespace, DEFAULT_NAMESPACE),
+        _parameter("tls_verify", _TlsVerify, True),
+    ]
+    return _expand(command, "connection", parameters, Connection)
+
+
+def with_settings(names: Collection[str] = SETTINGS) -> Callable[[Command], Command]:
+    """Turns the command's `given` parameter into flags. It gets what flags and variables set."""
+    settings = [SETTINGS[name] for name in names if not SETTINGS[name].toml_only]
+
+    def given(**flags: object) -> dict[str, Any]:
+        values = {}
+        for setting in settings:
+            if (flag := flags[setting.name]) is not None:
+                values[setting.name] = parse_setting(setting.name, flag, setting.flag)
+            elif text := os.environ.get(setting.variable):
+                values[setting.name] = parse_setting(setting.name, text, setting.variable)
+        return values
+
+    return lambda command: _expand(command, "given", list(map(_flag, settings)), given)
+
+
+def _flag(setting: Setting) -> inspect.Parameter:
+    option = typer.Option(
+        help=setting.help,
+        metavar=setting.kind.metavar or None,
+        show_default=str(setting.default).lower()
+        if setting.kind is SWITCH
+        else str(setting.default) or False,
+        rich_help_panel="Settings (also TENSORQ_NAME, or name in tensorq.toml)",
+    )
+    kind = bool | None if setting.kind is SWITCH else str | None
+    return _parameter(setting.name, Annotated[kind, option], None)
+
+
+def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _expand(
+    command: Command, name: str, added: list[inspect.Parameter], build: Callable[..., object]
+) -> Command:
+    @wraps(command)
+    def expanded(**arguments: object) -> None:
+        built = build(**{parameter.name: arguments.pop(parameter.name) for parameter in added})
+        command(**arguments, **{name: built})
+
+    signature = inspect.signature(command)
+    parameters = [p for p in signature.parameters.values() if p.name != name] + added
+    expanded.__dict__["__signature__"] = signature.replace(parameters=parameters)
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

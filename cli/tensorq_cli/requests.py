@@ -1,0 +1,128 @@
+"""`predict` and `show`: one request at a time."""
+
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from tensorq import UnknownRequest
+from tensorq_broker import codec, json_codec
+from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.signatures import format_shape
+from tensorq_broker.tensors import BARE, DTYPE_NAMES, Ragged, Tensor, Tensors, as_tensors
+from tensorq_worker.settings import parse_duration
+
+from .options import AsJson, Connection, Model, with_connection
+from .output import console, moment, print_json, table
+
+_FIRST_VALUES = 6
+
+
+@with_connection
+def predict(
+    model: Model,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The inputs: .npy, .npz or .json.")],
+    signature: Annotated[str | None, typer.Option(help="Else the model's default.")] = None,
+    outputs: Annotated[str | None, typer.Option(help="Comma-separated; else all.")] = None,
+    timeout: Annotated[str, typer.Option(metavar="DURATION")] = "60s",
+    *,
+    connection: Connection,
+) -> None:
+    """Send one request, and print its outputs as JSON."""
+    seconds, tensors = parse_duration(timeout, "--timeout"), _read(file)
+    with connection.client() as client:
+        result = client.predict(
+            model,
+            tensors.get(BARE, tensors),
+            signature=signature,
+            outputs=outputs.split(",") if outputs else None,
+            timeout=seconds,
+        )
+    print(json_codec.encode(result))
+
+
+@with_connection
+def show(
+    model: Model,
+    request_id: Annotated[str, typer.Argument(metavar="ID")],
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Show one request's record, with its tensors summarised."""
+    with connection.inspector() as inspector:
+        record, entry = inspector.request(model, request_id)
+    if record is None:
+        raise UnknownRequest(
+            f"{model} has no record of {request_id}: it was never sent, has expired, or is a plain "
+            "XADD that no worker has started"
+        )
+    fields = {n: v for n, v in record._asdict().items() if not n.startswith("outputs") and v}
+    if record.started_at:
+        fields["version"] = record.version
+    tensors = {"outputs": record.tensors()}
+    try:
+        if entry is not None:
+            tensors["inputs"] = (json_codec if entry.is_json else codec).decode(entry.inputs)
+    except Malformed as error:
+        fields["inputs_error"] = str(error)
+    summaries = {
+        side: {n: _summary(t) for n, t in named.items()} for side, named in tensors.items()
+    }
+    if as_json:
+        print_json({"id": request_id, **fields, **summaries})
+        return
+    rows = [
+        (name, moment(value) if name.endswith("_at") else value) for name, value in fields.items()
+    ]
+    for side, named in summaries.items():
+        rows += [(f"{side[:-1]} {name}", _line(summary)) for name, summary in named.items()]
+    console().print(table(["", ""], [("id", request_id), *rows]))
+
+
+def _read(file: Path) -> Tensors:
+    suffix = file.suffix.lower()
+    if suffix not in (".npy", ".npz", ".json"):
+        raise Malformed(f"{file} must be a .npy, .npz or .json file")
+    if file.stat().st_size > 8 * codec.MAX_REQUEST_BYTES:
+        raise Malformed(f"{file} is too large for one request; use `tensorq bulk run`")
+    try:
+        if suffix == ".json":
+            return json_codec.decode(file.read_bytes())
+        loaded = np.load(file, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return as_tensors(loaded)
+        return as_tensors(loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded))
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        cause = (
+            "it is no plain NumPy file, and pickles are never loaded"
+            if "pickle" in str(error)
+            else error
+        )
+        raise Malformed(f"cannot read {file}: {cause}") from None
+
+
+def _summary(tensor: Tensor) -> dict[str, Any]:
+    values = (tensor.values if isinstance(tensor, Ragged) else tensor).ravel()
+    summary: dict[str, Any] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape}
+    if values.dtype.kind in "iuf":
+        finite = values[np.isfinite(values)].astype(float)
+        if finite.size:
+            summary |= {"min": finite.min(), "mean": finite.mean(), "max": finite.max()}
+        if finite.size < values.size:
+            summary["not_finite"] = values.size - finite.size
+    first = values[:_FIRST_VALUES]
+    summary["first"] = [
+        brief(value, 40) if isinstance(value, bytes) else str(value) for value in first
+    ]
+    return summary
+
+
+def _line(summary: dict[str, Any]) -> str:
+    figures = (
+        f"{n} {summary[n]:.6g}" for n in ("min", "mean", "max", "not_finite") if n in summary
+    )
+    head = f"{summary['dtype']} {format_shape(summary['shape'])}"
+    return "; ".join([head, *figures, f"first {', '.join(summary['first'])}"])

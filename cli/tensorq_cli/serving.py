@@ -1,0 +1,59 @@
+"""`worker` and `dev`."""
+
+import os
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from tensorq_broker.keys import DEFAULT_NAMESPACE
+from tensorq_broker.local_server import local_server
+from tensorq_worker.settings import SettingError
+
+from .options import Connection, Namespace, with_connection, with_settings
+
+_Paths = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=]PATH...",
+        help="SavedModels, or folders of numbered versions; local or URLs. Else TENSORQ_MODELS.",
+    ),
+]
+
+
+@with_connection
+@with_settings()
+def worker(paths: _Paths = None, *, given: dict[str, Any], connection: Connection) -> None:
+    """Serve models from Redis, until SIGTERM."""
+    raise typer.Exit(_serve(_or_from_variable(paths), given, connection))
+
+
+@with_settings()
+def dev(
+    paths: _Paths = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6379,
+    namespace: Namespace = DEFAULT_NAMESPACE,
+    *,
+    given: dict[str, Any],
+) -> None:
+    """Start a local Redis and a worker."""
+    paths = _or_from_variable(paths)
+    with local_server(port) as server:
+        kind = server.program or "no redis-server or valkey-server is on PATH, so fakeredis"
+        print(f"{kind} listens at {server.url}; it keeps nothing once stopped", file=sys.stderr)
+        raise typer.Exit(_serve(paths, given, Connection(server.url, namespace, tls_verify=True)))
+
+
+def _or_from_variable(paths: list[str] | None) -> list[str]:
+    paths = paths or shlex.split(os.environ.get("TENSORQ_MODELS", ""))
+    if not paths:
+        raise SettingError("no model was given; pass [NAME=]PATH, or set TENSORQ_MODELS")
+    return paths
+
+
+def _serve(paths: list[str], given: dict[str, Any], connection: Connection) -> int:
+    from tensorq_worker import process, runtime
+
+    with connection.link() as link:
+        return process.serve(paths, given, link, connection.namespace, runtime.prepare)

@@ -1,0 +1,130 @@
+"""`status`: each model's queue and workers, once or live."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from tensorq_broker.errors import Refused, Unavailable, printable
+from tensorq_broker.inspector import Inspector
+from tensorq_broker.status import Activity, Status, WorkerStatus, activity_between
+
+from .options import AsJson, Connection, with_connection
+from .output import console, duration, print_json, table
+
+_INTERVAL = 1.0
+_STUCK_MS = 10_000
+_ERRORS = ("invalid_input", "model_error", "expired", "worker_lost", "cancelled")
+
+Reading = list[tuple[Status, Activity]]
+
+
+@with_connection
+def status(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Else all.")] = None,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Show backlogs, rates and workers. Rates are measured over one second."""
+    with connection.inspector() as inspector:
+        if model and inspector.signatures(model) is None and not inspector.status(model).backlog:
+            raise Refused(inspector.never_served(model))
+        readings = _readings(inspector, model, forgiving=watch)
+        if not watch:
+            reading = next(readings)
+            print_json(_as_data(reading)) if as_json else console().print(_view(reading))
+        elif as_json:
+            for reading in readings:
+                print(json.dumps(_as_data(reading)), flush=True)
+        else:
+            with Live(console=console(), auto_refresh=False) as live:
+                for reading in readings:
+                    live.update(_view(reading), refresh=True)
+
+
+def _readings(inspector: Inspector, model: str | None, forgiving: bool) -> Iterator[Reading | str]:
+    """A reading a second; in its place, if `forgiving`, why Redis gave none."""
+
+    def read() -> dict[str, Status]:
+        return {name: inspector.status(name) for name in ([model] if model else inspector.models())}
+
+    before = read()
+    while True:
+        time.sleep(_INTERVAL if before or forgiving else 0)
+        try:
+            after = read()
+        except Unavailable as error:
+            if not forgiving:
+                raise
+            yield str(error)
+            continue
+        yield [(now, activity_between(before.get(name, now), now)) for name, now in after.items()]
+        before = after
+
+
+def _as_data(reading: Reading | str) -> object:
+    if isinstance(reading, str):
+        return {"error": reading}
+    return {"models": [asdict(now) | asdict(activity) for now, activity in reading]}
+
+
+def _view(reading: Reading | str) -> RenderableType:
+    if isinstance(reading, str):
+        return Text(printable(reading), style="red")
+    if not reading:
+        return Text("no worker has served a model in this namespace")
+    return Group(*(part for now, activity in reading for part in _model_view(now, activity)))
+
+
+def _model_view(now: Status, activity: Activity) -> Iterator[RenderableType]:
+    totals = [f"{now.counters[n]:,} {n}" for n in _ERRORS if now.counters.get(n)]
+    fill = "" if activity.batch_fill is None else f" ({activity.batch_fill:.0%} full)"
+    batch = "-" if activity.batch_rows is None else f"{activity.batch_rows:.1f} rows{fill}"
+    rows = [
+        (
+            "waiting",
+            f"{now.queued:,} queued, {now.running:,} running, oldest {duration(now.oldest_queued_ms)}",
+        ),
+        (
+            "rate",
+            f"{activity.done_per_second:,.0f} done/s, {activity.failed_per_second:,.0f} failed/s",
+        ),
+        ("batch", batch),
+        (
+            "time",
+            f"{duration(activity.queued_ms)} queued, {duration(activity.step_ms)} in the model",
+        ),
+        ("totals", ", ".join([f"{now.counters.get('done', 0):,} done", *totals])),
+        ("dead letters", Text(f"{now.dead:,}", style="red" if now.dead else "")),
+    ]
+    if now.backlog_low:
+        rows.insert(1, ("low priority", f"{now.backlog_low:,} of them"))
+    yield Text(now.model, style="bold underline")
+    yield table(["", ""], rows)
+    if now.workers:
+        headers = ["worker", "version", "devices", "rows", "step"]
+        yield table(headers, (_worker_row(worker, now.at) for worker in now.workers))
+    else:
+        yield Text("no live worker", style="red")
+    yield Text()
+
+
+def _worker_row(worker: WorkerStatus, at: int) -> list[object]:
+    silence, step = at - worker.seen_at, Text("idle")
+    if silence > 3000:
+        step = Text(f"silent for {duration(silence)}", style="red")
+    elif worker.step_started_at is not None:
+        age = max(0, worker.seen_at - worker.step_started_at)
+        step = (
+            Text(f"stuck? {duration(age)}", style="red") if age > _STUCK_MS else Text(duration(age))
+        )
+    rows = " ".join(f"{count:,}" for count in worker.rows_per_replica)
+    return [worker.name, worker.version, ",".join(worker.devices), rows, step]
