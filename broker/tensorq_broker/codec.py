@@ -29,6 +29,26 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
     return b"".join(parts)
 
 
+def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> list[bytes] | None:
+    """Cut named tensors into equal parts along axis 0, and `encode` each part, in a few copies.
+
+    With `drop_axis`, each part is one row, without that axis. `None` unless all are dense numbers.
+    """
+    columns = [_repeated(_map_header(len(tensors)), parts)]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Ragged) or tensor.dtype.hasobject:
+            return None
+        shape = tensor.shape[1:] if drop_axis else (len(tensor) // parts, *tensor.shape[1:])
+        data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+        columns += (
+            _repeated(_dense_header(name, tensor.dtype, shape), parts),
+            data.reshape(parts, len(data) // parts),
+        )
+    table = np.concatenate(columns, axis=1)
+    encoded: list[bytes] = table.view(f"V{table.shape[1]}").ravel().tolist()
+    return encoded
+
+
 def decode(payload: bytes) -> Tensors:
     """Unpack tensors. The arrays may be read-only views of the payload."""
     layout = _layouts.get(len(payload))
@@ -78,6 +98,10 @@ def _remember_layout(payload: bytes, tensors: Tensors) -> None:
         if len(_layouts) >= 256:
             _layouts.clear()
         _layouts[len(payload)] = _Layout(header, name, tensor.dtype, tensor.shape)
+
+
+def _repeated(header: bytes, times: int) -> Array:
+    return np.frombuffer(header * times, np.uint8).reshape(times, -1)
 
 
 @lru_cache(maxsize=64)

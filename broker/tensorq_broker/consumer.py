@@ -2,13 +2,15 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from . import scripts, signatures
-from .entries import Entry, parse_entry
+from .entries import Entry, Options, parse_entries
 from .errors import MemoryFull, MissingGroup, Refused
 from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
 from .link import Argument, Link
@@ -16,23 +18,35 @@ from .producer import Producer
 from .records import ErrorCode
 from .status import Heartbeat
 
-Verdict = Literal["started", "not_owned", "taken", "expired", "spent"]
+Verdict = Literal["not_owned", "taken", "expired", "spent"]
+Kind = Literal["outputs", "outputs_json"] | ErrorCode
 
 # The idle time of entries that were handed back: longer than any lease.
 HANDED_BACK_MS = 30 * 86_400_000
 # An entry that has outlived this many workers may be what kills them, though it never started.
 _SUSPECT_DELIVERIES = 2
+# Outputs up to this size ride along with their wake-up, which saves the client a round trip.
+_MAX_RIDING_BYTES = 2**16
 
 
 class Outcome(NamedTuple):
     entry: Entry
-    kind: Literal["outputs", "outputs_json"] | ErrorCode
+    kind: Kind
     value: bytes | str  # The outputs, or the error's message.
+
+
+class Run(NamedTuple):
+    """What the requests of one settle have in common. All zero for those that never started."""
+
+    version: int = 0
+    attempt: int = 0
+    started_at: int = 0
+    batch_rows: int = 0
 
 
 class Reclaimed(NamedTuple):
     unstarted: list[Entry]
-    suspects: list[Entry]
+    suspects: dict[Entry, int]  # With the attempts that each has had.
     mean_entry_bytes: int  # Of the head of the stream; 0 if unknown.
 
 
@@ -87,7 +101,7 @@ class Consumer:
         except MissingGroup:
             self._rejoin()
             return []
-        return [parse_entry(raw, fields, priority) for raw, fields in reply[0][1]] if reply else []
+        return parse_entries(reply[0][1], priority) if reply else []
 
     def reclaim(
         self, priority: Priority, min_idle_ms: int, count: int, max_bytes: int, not_after: float
@@ -95,14 +109,16 @@ class Consumer:
         keys = [self.keys.streams[priority], self.keys.stats]
         arguments = (self.name, min_idle_ms, count, max_bytes, self.redis_ms(not_after))
         mean_bytes, *taken = self._run(scripts.RECLAIM, keys, arguments)
-        reclaimed = Reclaimed([], [], mean_bytes)
+        reclaimed = Reclaimed([], {}, mean_bytes)
         if taken:
-            entries = [parse_entry(raw, fields, priority) for raw, fields, _ in taken]
+            entries = parse_entries([(raw, fields) for raw, fields, _ in taken], priority)
             records = Producer(self._link, self.keys).look([e.request_id for e in entries])
             for entry, record, (*_, deliveries) in zip(entries, records, taken, strict=True):
-                was_started = record is not None and record.state == "running"
-                is_suspect = was_started or deliveries >= _SUSPECT_DELIVERIES
-                (reclaimed.suspects if is_suspect else reclaimed.unstarted).append(entry)
+                attempts = record.attempts if record and record.entry == entry.entry_id else 0
+                if attempts or deliveries >= _SUSPECT_DELIVERIES:
+                    reclaimed.suspects[entry] = attempts
+                else:
+                    reclaimed.unstarted.append(entry)
         return reclaimed
 
     def renew(self, priority: Priority, entry_ids: Collection[str]) -> None:
@@ -120,39 +136,51 @@ class Consumer:
         )
 
     def start(
-        self, entries: Sequence[Entry], token: str, version: int, max_attempts: int
-    ) -> tuple[int, list[Verdict]]:
-        """Returns Redis's time and the verdicts. `token` must be new, except in a repeat."""
-        arguments = [*self._scope(entries), token, version, max_attempts]
-        for entry in entries:
-            expires_in = entry.options.expires_in_ms
-            arguments += (
-                entry.entry_id,
-                "" if expires_in is None else entry.arrival_ms + expires_in,
-            )
+        self, entries: Sequence[Entry], version: int, max_attempts: int, attempt: int
+    ) -> tuple[int, dict[int, Verdict]]:
+        """Returns Redis's time, and by place the verdicts on those that may not run."""
+        expiries = {
+            entry.entry_id: entry.arrival_ms + entry.options.expires_in_ms
+            for entry in entries
+            if entry.options.expires_in_ms is not None
+        }
+        arguments = [*self._scope(entries), version, max_attempts, attempt, json.dumps(expiries)]
+        arguments += [entry.entry_id for entry in entries]
         keys = [self.keys.streams[entries[0].priority], *self._records(entries)]
-        now, *verdicts = self._run(scripts.START, keys, arguments)
-        return now, [verdict.decode() for verdict in verdicts]
+        now, *refusals = self._run(scripts.START, keys, arguments)
+        return now, {place: verdict.decode() for place, verdict in refusals}
 
     def settle(
-        self, outcomes: Sequence[Outcome], version: int, batch_rows: int, counters: dict[str, int]
-    ) -> list[int]:
-        """Returns the places of the outcomes that were not this worker's to write."""
-        entries = [outcome.entry for outcome in outcomes]
-        arguments = [*self._scope(entries), version, batch_rows, self.keys.record_prefix]
-        arguments.append(json.dumps(counters))
-        inboxes: dict[str | None, str] = {None: "0"}
-        default_ttl = str(self._result_ttl_ms)
-        for entry, kind, value in outcomes:
-            reply, ttl = entry.options.reply, entry.options.result_ttl_ms
-            if reply not in inboxes:
-                inboxes[reply] = str(len(inboxes))
-            arguments += (entry.entry_id, inboxes[reply], ttl or default_ttl, kind, value)
+        self, outcomes: Sequence[Outcome], run: Run, counters: Mapping[str, int]
+    ) -> list[Outcome]:
+        """Returns the outcomes that were not this worker's to write."""
+        grouped: dict[tuple[Options, Kind], list[Outcome]] = defaultdict(list)
+        for outcome in outcomes:
+            grouped[outcome.entry.options, outcome.kind].append(outcome)
+        ordered = list(chain.from_iterable(grouped.values()))
+        entries = [outcome.entry for outcome in ordered]
         keys = [self.keys.streams[entries[0].priority], self.keys.stats, self.keys.dead]
         keys += self._records(entries)
-        keys += [self.keys.inbox(name) for name in inboxes if name is not None]
-        unsettled: list[int] = self._run(scripts.SETTLE, keys, arguments)
-        return unsettled
+        groups = []
+        for (options, kind), members in grouped.items():
+            if options.reply:
+                keys.append(self.keys.inbox(options.reply))
+            group = {
+                "count": len(members),
+                "ids": ",".join([outcome.entry.request_id for outcome in members]),
+                "kind": kind,
+                "ttl": str(options.result_ttl_ms or self._result_ttl_ms),
+                "inbox": len(keys) if options.reply else 0,
+            }
+            sizes = [len(outcome.value) for outcome in members]
+            if kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES:
+                group["sizes"] = ",".join(map(str, sizes))
+            groups.append(group)
+        arguments = [*self._scope(entries), run.version, run.batch_rows, run.started_at]
+        arguments += (json.dumps(groups), json.dumps(counters))
+        arguments += [entry.entry_id for entry in entries]
+        arguments += [outcome.value for outcome in ordered]
+        return [ordered[place] for place in self._run(scripts.SETTLE, keys, arguments)]
 
     def _records(self, entries: Sequence[Entry]) -> list[str]:
         return self.keys.records([entry.request_id for entry in entries])

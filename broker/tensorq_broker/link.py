@@ -1,11 +1,14 @@
 """One command to Redis and its raw reply, on any topology, with failures sorted by what to do."""
 
-import threading
+import time
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 import hiredis
-from redis import exceptions
+from redis import ConnectionPool, exceptions
 
 from .address import Address
 from .errors import MemoryFull, MissingGroup, Refused, Unavailable
@@ -18,6 +21,7 @@ Argument = bytes | str | int
 _CONNECTIONS = 2
 # The socket timeout applies to each write, so a large command goes in pieces.
 _WRITE_BYTES = 2**20
+_WARM_SECONDS = 0.5
 _PASSING_ERRORS = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -45,17 +49,22 @@ class Link:
         self.address = address
         self.has_answered = False
         self._topology = open_topology(address)
-        self._turns = threading.Semaphore(_CONNECTIONS)
+        self._turns: SimpleQueue[None] = SimpleQueue()  # A semaphore, but in C.
+        for _ in range(_CONNECTIONS):
+            self._turns.put(None)
+        self._warm: dict[ConnectionPool, list[tuple[Any, float]]] = defaultdict(list)
         self._closed = False
 
     def call(self, key: str, *command: Argument) -> Any:
         """Send `command` to the server that holds `key`."""
-        if not self._turns.acquire(timeout=2 * SOCKET_TIMEOUT):
-            raise Unavailable(f"Redis at {self.address} is not keeping up")
+        try:
+            self._turns.get(timeout=2 * SOCKET_TIMEOUT)
+        except Empty:
+            raise Unavailable(f"Redis at {self.address} is not keeping up") from None
         try:
             return self.call_blocking(key, *command)
         finally:
-            self._turns.release()
+            self._turns.put(None)
 
     def call_blocking(self, key: str, *command: Argument) -> Any:
         """As `call`, on a connection of its own. Keep BLOCK well under the socket timeout."""
@@ -87,14 +96,32 @@ class Link:
         if self._closed:
             raise OSError
         pool = self._topology.pool(key)
-        connection = pool.get_connection()
+        connection = self._borrow(pool)
         try:
-            view = memoryview(packed)
-            pieces = [view[at : at + _WRITE_BYTES] for at in range(0, len(view), _WRITE_BYTES)]
+            view, starts = memoryview(packed), range(0, len(packed), _WRITE_BYTES)
+            pieces = [packed] if len(starts) == 1 else [view[a : a + _WRITE_BYTES] for a in starts]
             connection.send_packed_command(pieces, check_health=False)
-            return connection.read_response()
-        finally:
+            reply = connection.read_response()
+        except BaseException:
             pool.release(connection)
+            raise
+        self._warm[pool].append((connection, time.monotonic()))
+        return reply
+
+    def _borrow(self, pool: ConnectionPool) -> Any:
+        """The pool's checks cost more than a round trip, so a connection just used skips them."""
+        with suppress(IndexError):
+            connection, used_at = self._warm[pool].pop()
+            if time.monotonic() - used_at < _WARM_SECONDS:
+                return connection
+            pool.release(connection)
+        return pool.get_connection()
+
+    def _cool(self) -> None:
+        for pool, warm in list(self._warm.items()):
+            with suppress(IndexError):
+                while True:
+                    pool.release(warm.pop()[0])
 
     def _translate(self, error: Exception) -> Exception:
         text = " ".join(str(error).split())
@@ -117,6 +144,7 @@ class Link:
         if any(sign in text for sign in _MISSING_GROUP):
             return MissingGroup(text)
         if isinstance(error, _PASSING_ERRORS) or any(sign in text for sign in _PASSING_REPLIES):
+            self._cool()
             self._topology.forget()
             return Unavailable(f"cannot reach {where}: {text}")
         if isinstance(error, exceptions.RedisError):

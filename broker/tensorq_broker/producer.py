@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 from . import scripts
@@ -31,11 +32,16 @@ class WakeUp(NamedTuple):
 
 def pack_terms(options: Options, priority: Priority, digest: str = "") -> bytes:
     """All of a request but its id and inputs, packed once for the many requests that share it."""
+    kept = {
+        "priority": priority if priority == "low" else "",
+        "digest": digest,
+        "result_ttl_ms": str(options.result_ttl_ms or ""),
+    }
     terms = {
         "priority": priority,
         "digest": digest,
-        "result_ttl_ms": str(options.result_ttl_ms or ""),
         "fields": options.as_fields(),
+        "record_fields": [text for pair in kept.items() if pair[1] for text in pair],
     }
     return json.dumps(terms, ensure_ascii=False).encode(errors="replace")
 
@@ -57,10 +63,14 @@ class Producer:
     def submit(self, requests: Sequence[Submission], max_backlog: int) -> list[str]:
         """Returns each request's entry id, or BACKLOG_FULL, MEMORY_FULL or ID_TAKEN."""
         arguments: list[Argument] = [max_backlog]
+        previous = b""
         for request in requests:
-            arguments += (request.id, request.inputs, request.terms)
+            terms = request.terms
+            arguments += (request.id, request.inputs, b"" if terms == previous else terms)
+            previous = terms
         keys = self._streams + self._keys.records([request.id for request in requests])
-        return [reply.decode() for reply in self._link.run(scripts.SUBMIT, keys, arguments)]
+        replies: bytes = self._link.run(scripts.SUBMIT, keys, arguments)
+        return replies.decode().split(",")
 
     def look(self, ids: list[str], check_entries: Sequence[bool] = ()) -> list[Record | None]:
         """Read records. Where asked, one that has lost its entry counts as unknown."""
@@ -109,10 +119,8 @@ def _parse_wake_up(flat: list[bytes]) -> WakeUp:
     ids = fields["ids"].decode().split(",")
     if "outputs" not in fields:
         return WakeUp(ids, [b""] * len(ids), Record("done", ""))
-    joined, outputs, at = fields["outputs"], [], 0
-    for size in map(int, fields["sizes"].split(b",")):
-        outputs.append(joined[at : at + size])
-        at += size
+    joined, ends = fields["outputs"], accumulate(map(int, fields["sizes"].split(b",")), initial=0)
+    outputs = [joined[start:end] for start, end in pairwise(ends)]
     shared = Record(
         state="done",
         entry="",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorq_broker.backoff import pauses
-from tensorq_broker.consumer import Consumer
+from tensorq_broker.consumer import Consumer, Run
 from tensorq_broker.entries import Entry
 from tensorq_broker.errors import Malformed, Unavailable
 from tensorq_broker.keys import Priority
@@ -52,7 +52,7 @@ class Intake:
         while not self.stopping.is_set():
             rows, size = self.handoff.wait_for_room(self.priority, _TICK)
             try:
-                suspects = self._fetch(rows, size) if rows else []
+                suspects = self._fetch(rows, size) if rows else {}
             except Unavailable:
                 self.stopping.wait(next(waits))
                 continue
@@ -60,10 +60,10 @@ class Intake:
             if suspects:
                 self._run_alone(suspects)
 
-    def _fetch(self, rows: int, size: int) -> list[Entry]:
+    def _fetch(self, rows: int, size: int) -> dict[Entry, int]:
         with self.gate.claiming():
             if self.stopping.is_set():
-                return []
+                return {}
             if time.monotonic() >= self._reclaim_at:
                 return self._reclaim(size)
             entry_bytes = max(self._entry_bytes, self._head_bytes)
@@ -72,15 +72,17 @@ class Intake:
             entries = self.consumer.claim(self.priority, count, block_ms)
             self._more_is_coming = len(entries) == count
             self._take_in(self.leases.hold(entries, self.priority))
-            return []
+            return {}
 
-    def _reclaim(self, size: int) -> list[Entry]:
+    def _reclaim(self, size: int) -> dict[Entry, int]:
         min_idle_ms, not_after = self.leases.reclaim_terms()
         count = min(4 * self._max_rows, _MAX_CLAIM)  # About all that a worker can have held.
         taken = self.consumer.reclaim(self.priority, min_idle_ms, count, size, not_after)
         self._head_bytes = taken.mean_entry_bytes
         unstarted = self.leases.hold(taken.unstarted, self.priority)
-        suspects = self.leases.hold(taken.suspects, self.priority)
+        suspects = {
+            e: taken.suspects[e] for e in self.leases.hold([*taken.suspects], self.priority)
+        }
         if unstarted or suspects:
             self.meter.reclaims += len(unstarted) + len(suspects)
             model = self.consumer.keys.name
@@ -108,15 +110,16 @@ class Intake:
                     jobs.append(admit(entry, version))
                 except Malformed as problem:
                     refusals.append(refusal(entry, problem))
-        self.leases.settle(refusals)
+        self.leases.settle(refusals, Run())
         return jobs
 
-    def _run_alone(self, suspects: list[Entry]) -> None:
+    def _run_alone(self, suspects: dict[Entry, int]) -> None:
         with self.gate.alone():
-            while suspects and not self.stopping.is_set():
-                entry = suspects.pop(0)
+            for entry, attempts in suspects.items():
+                if self.stopping.is_set():
+                    self.leases.release([entry])
+                    continue
                 # Started before it is decoded, so that a death in decoding counts as an attempt.
-                if self.leases.start([entry], self.current().number) == [True]:
-                    for job in self._admit([entry]):
-                        self.runner.run_suspect(job, self._max_rows)
-        self.leases.release(suspects)
+                run, refused = self.leases.start([entry], self.current().number, attempts + 1)
+                for job in [] if refused else self._admit([entry]):
+                    self.runner.run_suspect(job, run, self._max_rows)

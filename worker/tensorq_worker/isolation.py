@@ -17,10 +17,11 @@ class Broken(Exception):
 
 
 class Step(NamedTuple):
-    """What came of some of a batch's requests, which are next to each other in it."""
+    """What came of the next few of a batch's requests, which ran together."""
 
+    requests: int
     rows: int
-    results: Sequence[Tensors | StepError]
+    result: Tensors | StepError
 
 
 def merge(endpoint: Endpoint, requests: Sequence[Tensors]) -> Tensors:
@@ -28,20 +29,6 @@ def merge(endpoint: Endpoint, requests: Sequence[Tensors]) -> Tensors:
         return join(endpoint.padding.pad(requests) if endpoint.padding.fills else requests)
     except MemoryError:
         raise OutOfMemory("out of memory while padding and merging") from None
-
-
-def split(endpoint: Endpoint, requests: Sequence[Tensors], outputs: Tensors) -> list[Tensors]:
-    if len(requests) == 1:
-        results = [outputs]
-    else:
-        results, start = [], 0
-        for inputs in requests:
-            stop = start + count_rows(inputs)
-            results.append(cut(outputs, start, stop))
-            start = stop
-    if endpoint.padding.trimmed:
-        return list(map(endpoint.padding.trim, results, requests))
-    return results
 
 
 def run_once(endpoint: Endpoint, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
@@ -67,7 +54,7 @@ def isolate(
     elif fault := endpoint.is_broken():
         raise Broken(f"an input that has worked now raises: {fault}")
     else:
-        yield Step(rows, [error])
+        yield Step(1, rows, error)
 
 
 def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
@@ -89,7 +76,7 @@ def _run(
     except StepError as error:
         yield from isolate(endpoint, requests, rows, may_spread, error)
     else:
-        yield Step(rows, split(endpoint, requests, outputs))
+        yield Step(len(requests), rows, outputs)
 
 
 def _run_in_halves(endpoint: Endpoint, inputs: Tensors, rows: int) -> Step:
@@ -97,4 +84,4 @@ def _run_in_halves(endpoint: Endpoint, inputs: Tensors, rows: int) -> Step:
     steps = [
         s for a, b in spans for s in _run(endpoint, [cut(inputs, a, b)], b - a, may_spread=True)
     ]
-    return Step(max(step.rows for step in steps), [rejoin([step.results[0] for step in steps])])
+    return Step(1, max(step.rows for step in steps), rejoin([step.result for step in steps]))

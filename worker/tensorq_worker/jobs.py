@@ -1,7 +1,8 @@
 """A request inside the worker, from its checked inputs to its encoded outcome."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from tensorq_broker import codec, json_codec
 from tensorq_broker.consumer import Outcome
@@ -11,6 +12,7 @@ from tensorq_broker.tensors import Ragged, Tensor, Tensors
 
 from .endpoint import Endpoint, Version
 from .fitting import Form
+from .rows import cut
 
 
 @dataclass(slots=True, eq=False)
@@ -43,23 +45,39 @@ def admit(entry: Entry, version: Version) -> Job:
     )
 
 
-def outcome_of(job: Job, result: Tensors | Exception) -> Outcome:
-    entry = job.entry
+def outcomes_of(jobs: Sequence[Job], result: Tensors | Exception) -> list[Outcome]:
+    """Deal a step's outputs out to its jobs, whose rows they hold in order."""
     if isinstance(result, Exception):
-        return Outcome(entry, "model_error", _message(result))
+        return [Outcome(job.entry, "model_error", _message(result)) for job in jobs]
+    if len(jobs) == 1:
+        return [_outcome(jobs[0], result)]
+    first = jobs[0]
+    form, wanted = first.form, first.entry.options.outputs
+    if not first.endpoint.padding.trimmed and all(
+        j.form == form and j.entry.options.outputs == wanted and not j.entry.is_json for j in jobs
+    ):
+        selected = {name: result[name] for name in wanted or result}
+        if alike := codec.encode_parts(selected, len(jobs), drop_axis=form.is_one_row):
+            return [Outcome(job.entry, "outputs", v) for job, v in zip(jobs, alike, strict=True)]
+    spans = pairwise(accumulate([job.rows for job in jobs], initial=0))
+    return [_outcome(job, cut(result, *span)) for job, span in zip(jobs, spans, strict=True)]
+
+
+def _outcome(job: Job, outputs: Tensors) -> Outcome:
+    entry, endpoint = job.entry, job.endpoint
+    if endpoint.padding.trimmed:
+        outputs = endpoint.padding.trim(outputs, job.inputs)
     if entry.options.outputs:
-        result = {name: result[name] for name in entry.options.outputs}
+        outputs = {name: outputs[name] for name in entry.options.outputs}
     if job.form.is_one_row:
-        specs = job.endpoint.signature.outputs
-        result = {
-            name: _only_row(tensor)
-            if not specs[name].shape or specs[name].has_free_rows
-            else tensor
-            for name, tensor in result.items()
+        specs = endpoint.signature.outputs
+        outputs = {
+            name: _only_row(t) if specs[name].shape is None or specs[name].has_free_rows else t
+            for name, t in outputs.items()
         }
     if entry.is_json:
-        return Outcome(entry, "outputs_json", json_codec.encode(result))
-    return Outcome(entry, "outputs", codec.encode(result))
+        return Outcome(entry, "outputs_json", json_codec.encode(outputs))
+    return Outcome(entry, "outputs", codec.encode(outputs))
 
 
 def refusal(entry: Entry, problem: Malformed) -> Outcome:

@@ -1,15 +1,13 @@
 """The entries that a worker really holds, and their way out: start, settle or hand-back."""
 
-import itertools
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from tensorq_broker.backoff import persist
-from tensorq_broker.consumer import HANDED_BACK_MS, Consumer, Outcome, Verdict
+from tensorq_broker.consumer import HANDED_BACK_MS, Consumer, Outcome, Run, Verdict
 from tensorq_broker.entries import Entry
 from tensorq_broker.keys import PRIORITIES, Priority
 
@@ -31,7 +29,6 @@ class Leases:
         self._meter = meter
         self._lock = threading.Lock()
         self._held: dict[Priority, set[str]] = {priority: set() for priority in PRIORITIES}
-        self._tokens = (f"{consumer.name}/{serial}" for serial in itertools.count())
         self._renewed_at = time.monotonic()
         self._may_reclaim_from = 0.0
 
@@ -67,39 +64,38 @@ class Leases:
             return round(lease * 1000), steady_until
         return HANDED_BACK_MS, now + lease
 
-    def start(self, entries: Sequence[Entry], version: int) -> list[bool]:
-        """Returns which may run. The others are settled or released here."""
-        verdicts: dict[int, Verdict] = {}
-        for of_priority in _by_priority(entries, lambda entry: entry):
-            with self._lock:
-                token = next(self._tokens)
-            attempts = self._settings.max_attempts
-            now, replies = self._persist(
-                partial(self._consumer.start, of_priority, token, version, attempts)
-            )
-            pairs = list(zip(of_priority, replies, strict=True))
-            self._meter.started(now, [e.arrival_ms for e, verdict in pairs if verdict == "started"])
-            verdicts |= {id(entry): verdict for entry, verdict in pairs if verdict != "started"}
-        if not verdicts:
-            return [True] * len(entries)
-        refused = [(entry, verdicts[id(entry)]) for entry in entries if id(entry) in verdicts]
-        self.release(entry for entry, verdict in refused if verdict == "not_owned")
-        self.settle([self._failure(e, verdict) for e, verdict in refused if verdict != "not_owned"])
-        return [id(entry) not in verdicts for entry in entries]
+    def start(
+        self, entries: Sequence[Entry], version: int, attempt: int = 1
+    ) -> tuple[Run, list[Entry]]:
+        """Takes entries of one priority. Returns those that may not run, which are dealt with."""
+        now, verdicts = self._persist(
+            partial(self._consumer.start, entries, version, self._settings.max_attempts, attempt)
+        )
+        arrivals = [entry.arrival_ms for i, entry in enumerate(entries) if i not in verdicts]
+        self._meter.started(now, arrivals)
+        if verdicts:
+            self.release(entries[i] for i, verdict in verdicts.items() if verdict == "not_owned")
+            owned = [(i, verdict) for i, verdict in verdicts.items() if verdict != "not_owned"]
+            self.settle([self._failure(entries[i], verdict) for i, verdict in owned], Run())
+        return Run(version, attempt, now), [entries[place] for place in verdicts]
 
-    def settle(self, outcomes: Sequence[Outcome], version: int = 0, batch_rows: int = 0) -> None:
-        for of_priority in _by_priority(outcomes, lambda outcome: outcome.entry):
-            counters = self._meter.take_unreported()
-            unsettled = self._persist(
-                partial(self._consumer.settle, of_priority, version, batch_rows, counters)
-            )
-            self.release([outcome.entry for outcome in of_priority])
-            kinds = [outcome.kind for outcome in of_priority]
-            tally = Counter[str](kinds) - Counter(kinds[place] for place in unsettled)
-            tally["done"] = tally.pop("outputs", 0) + tally.pop("outputs_json", 0)
-            self._meter.settled(tally)
-            if len(kinds) > tally["done"]:
-                self._log_failures(of_priority, set(unsettled))
+    def settle(self, outcomes: Sequence[Outcome], run: Run) -> None:
+        """Takes outcomes of one priority."""
+        if not outcomes:
+            return
+        counters = self._meter.take_unreported()
+        unsettled = self._persist(partial(self._consumer.settle, outcomes, run, counters))
+        self.release([outcome.entry for outcome in outcomes])
+        model = self._consumer.keys.name
+        if unsettled:
+            log.info("not_ours_to_settle", model=model, requests=len(unsettled))
+            refused = set(map(id, unsettled))
+            outcomes = [outcome for outcome in outcomes if id(outcome) not in refused]
+        failures = [outcome for outcome in outcomes if not outcome.kind.startswith("outputs")]
+        self._meter.settled(len(outcomes) - len(failures), [outcome.kind for outcome in failures])
+        for entry, kind, message in failures:
+            if kind in ("model_error", "worker_lost"):
+                log.warning(kind, model=model, id=entry.request_id, message=message)
 
     def hand_back_unheld(self) -> int:
         """Includes entries whose claim's reply was lost."""
@@ -122,20 +118,3 @@ class Leases:
             return Outcome(entry, "worker_lost", message)
         # Settling only drops such an entry: the record is another's.
         return Outcome(entry, "invalid_input", "its id was taken by an earlier request")
-
-    def _log_failures(self, outcomes: Sequence[Outcome], unsettled: set[int]) -> None:
-        model = self._consumer.keys.name
-        for place, (entry, kind, message) in enumerate(outcomes):
-            if place not in unsettled and kind in ("model_error", "worker_lost"):
-                log.warning(kind, model=model, id=entry.request_id, message=message)
-        if unsettled:
-            log.info("not_ours_to_settle", model=model, requests=len(unsettled))
-
-
-def _by_priority(items: Sequence[T], entry_of: Callable[[T], Entry]) -> list[Sequence[T]]:
-    """A batch has its normal requests first, so the ends tell whether it has both kinds."""
-    if not items:
-        return []
-    if entry_of(items[0]).priority == entry_of(items[-1]).priority:
-        return [items]
-    return [[item for item in items if entry_of(item).priority == each] for each in PRIORITIES]

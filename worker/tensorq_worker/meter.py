@@ -3,9 +3,10 @@
 import threading
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -30,7 +31,7 @@ class Meter:
         self.queue_seconds = Histogram(_SECONDS)
         self.step_seconds = Histogram(_SECONDS)
         self._lock = threading.Lock()
-        self._unreported: Counter[str] = Counter()
+        self._unreported: dict[str, int] = defaultdict(int)
         self._busy_until = 0.0
         self._under_way: dict[int, float] = {}
 
@@ -55,8 +56,8 @@ class Meter:
         with self._lock:
             self._unreported["started"] += len(arrivals)
             self._unreported["queued_ms"] += max(0, now_ms * len(arrivals) - sum(arrivals))
-            for arrival, times in Counter(arrivals).items():
-                self.queue_seconds.observe(max(0, now_ms - arrival) / 1000, times)
+            for arrival, same in groupby(arrivals):
+                self.queue_seconds.observe(max(0, now_ms - arrival) / 1000, len(list(same)))
 
     def stepped(self, rows: int, began: float, ended: float) -> None:
         with self._lock:
@@ -68,11 +69,13 @@ class Meter:
             self._unreported["rows"] += rows
             self._unreported["step_us"] += round((ended - began) * 1e6)
 
-    def settled(self, outcomes: Counter[str]) -> None:
+    def settled(self, done: int, errors: Sequence[str]) -> None:
         with self._lock:
-            self.outcomes.update(outcomes)
+            self.outcomes["done"] += done
+            for error in errors:
+                self.outcomes[error] += 1
 
     def take_unreported(self) -> dict[str, int]:
         with self._lock:
-            unreported, self._unreported = self._unreported, Counter()
+            unreported, self._unreported = self._unreported, defaultdict(int)
             return unreported

@@ -62,6 +62,7 @@ def serve(
         if service.settings.reload_interval:
             threading.Thread(target=_reload, args=(library, service), daemon=True).start()
 
+    _settle_heap()
     signals.is_serving = True
     watchdog = _Watchdog(max(each.step_timeout for each in settings.values()))
     try:
@@ -121,12 +122,20 @@ def _check_server(link: Link, keys: Keys) -> None:
             log.warning("eviction", model=keys.name, found=eviction.found, remedy=eviction.remedy)
 
 
+def _settle_heap() -> None:
+    """Free retired graphs, which are cycles, and spare later collections TensorFlow's objects."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)  # A batch allocates thousands of objects, and leaves no cycles.
+
+
 def _reload(library: Versions, service: Service) -> None:
     has_retired = False
     while True:
         time.sleep(service.settings.reload_interval)
         if has_retired:
-            gc.collect()  # TensorFlow's graphs are cycles, and hold device memory.
+            _settle_heap()
         try:
             version = library.better()
         except Exception as error:  # The version that is served is still good.

@@ -4,17 +4,23 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 
+from tensorq_broker.consumer import Run
+from tensorq_broker.keys import Priority
 from tensorq_broker.tensors import Tensors
 
-from .isolation import Step, isolate, merge, rejoin, run_once, split
-from .jobs import Job, outcome_of
+from .isolation import Step, isolate, merge, rejoin, run_once
+from .jobs import Job, outcomes_of
 from .leases import Leases
 from .meter import Meter
 from .model import StepError
 from .rows import cut
 from .scheduler import Batch
+
+StepEnded = Callable[[float | None], None]
+_priority_of = attrgetter("entry.priority")
 
 
 @dataclass
@@ -22,9 +28,9 @@ class _Progress:
     """A request that takes several steps, which may run on several threads."""
 
     rows_left: int
-    may_run: bool | None = None  # None until it is started.
-    pieces: dict[int, Tensors | StepError] = field(default_factory=dict)
-    batch_rows: int = 0
+    run: Run | None = None  # Once it is started.
+    is_over: bool = False  # It was refused, or a piece has failed.
+    pieces: dict[int, Step] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -32,70 +38,76 @@ class Runner:
     def __init__(self, leases: Leases, meter: Meter, concurrency: int) -> None:
         self._leases = leases
         self._meter = meter
-        self._slots = threading.Semaphore(concurrency)
+        self._slots = threading.Semaphore(concurrency) if concurrency > 1 else threading.Lock()
         self._one_at_a_time = threading.Lock()
         self._progress: dict[Job, _Progress] = {}
 
-    def run(self, batch: Batch, step_ended: Callable[[float | None], None]) -> None:
+    def run(self, batch: Batch, step_ended: StepEnded) -> None:
         """Calls `step_ended` once, as soon as the replicas are free again."""
         if batch.span is not None:
             self._run_piece(batch.jobs[0], batch.span, step_ended)
             return
-        version = batch.jobs[0].endpoint.version
-        started = self._leases.start([job.entry for job in batch.jobs], version)
-        jobs = [job for job, may_run in zip(batch.jobs, started, strict=True) if may_run]
-        if jobs:
-            self.run_started(jobs, step_ended)
+        runs: dict[Priority, Run] = {}
+        started: list[Job] = []
+        for priority, group in groupby(batch.jobs, _priority_of):
+            jobs = list(group)
+            entries, version = [job.entry for job in jobs], jobs[0].endpoint.version
+            runs[priority], refused = self._leases.start(entries, version)
+            if refused:
+                dropped = set(map(id, refused))
+                jobs = [job for job in jobs if id(job.entry) not in dropped]
+            started += jobs
+        if started:
+            self._run_started(started, runs, step_ended)
         else:
             step_ended(None)
 
-    def run_started(self, jobs: list[Job], step_ended: Callable[[float | None], None]) -> None:
-        first, remaining = jobs[0], iter(jobs)
-        rows = sum([job.rows for job in jobs])
-        for step in self._step(first, [job.inputs for job in jobs], rows, step_ended):
-            outcomes = list(map(outcome_of, islice(remaining, len(step.results)), step.results))
-            self._leases.settle(outcomes, first.endpoint.version, step.rows)
-
-    def run_suspect(self, job: Job, max_rows: int) -> None:
+    def run_suspect(self, job: Job, run: Run, max_rows: int) -> None:
         """Run a request that is started already, in as many steps as it needs."""
         if job.group is None or job.rows <= max_rows:
-            self.run_started([job], lambda _: None)
+            self._run_started([job], {job.entry.priority: run}, lambda _: None)
             return
-        self._progress[job] = _Progress(job.rows, may_run=True)
+        self._progress[job] = _Progress(job.rows, run)
         for start in range(0, job.rows, max_rows):
             self._run_piece(job, (start, min(start + max_rows, job.rows)), lambda _: None)
 
-    def _run_piece(
-        self, job: Job, span: tuple[int, int], step_ended: Callable[[float | None], None]
+    def _run_started(
+        self, jobs: list[Job], runs: dict[Priority, Run], step_ended: StepEnded
     ) -> None:
-        rows, version = span[1] - span[0], job.endpoint.version
+        rows, remaining = sum([job.rows for job in jobs]), iter(jobs)
+        for step in self._step(jobs[0], [job.inputs for job in jobs], rows, step_ended):
+            outcomes = outcomes_of(list(islice(remaining, step.requests)), step.result)
+            for priority, group in groupby(outcomes, _priority_of):
+                self._leases.settle(list(group), runs[priority]._replace(batch_rows=step.rows))
+
+    def _run_piece(self, job: Job, span: tuple[int, int], step_ended: StepEnded) -> None:
+        rows = span[1] - span[0]
         progress = self._progress.setdefault(job, _Progress(job.rows))
         with progress.lock:
-            if progress.may_run is None:
-                (progress.may_run,) = self._leases.start([job.entry], version)
-        if progress.may_run:
-            (step,) = self._step(job, [cut(job.inputs, *span)], rows, step_ended)
-            progress.pieces[span[0]] = step.results[0]
-            progress.batch_rows = max(progress.batch_rows, step.rows)
-            if isinstance(step.results[0], StepError):
-                progress.may_run = False
-        else:
+            if progress.run is None:
+                progress.run, refused = self._leases.start([job.entry], job.endpoint.version)
+                progress.is_over = bool(refused)
+        if progress.is_over:
             step_ended(None)
+        else:
+            (step,) = self._step(job, [cut(job.inputs, *span)], rows, step_ended)
+            progress.pieces[span[0]] = step
+            progress.is_over |= isinstance(step.result, StepError)
         with progress.lock:
             progress.rows_left -= rows
             if progress.rows_left:
                 return
         del self._progress[job]
-        if progress.pieces:
-            result = rejoin([progress.pieces[start] for start in sorted(progress.pieces)])
-            self._leases.settle([outcome_of(job, result)], version, progress.batch_rows)
+        if steps := [progress.pieces[start] for start in sorted(progress.pieces)]:
+            run = progress.run._replace(batch_rows=max(step.rows for step in steps))
+            self._leases.settle(outcomes_of([job], rejoin([step.result for step in steps])), run)
 
     def _step(
         self,
         first: Job,
         requests: list[Tensors],
         rows: int,
-        step_ended: Callable[[float | None], None],
+        step_ended: StepEnded,
     ) -> list[Step]:
         endpoint, may_spread = first.endpoint, first.group is not None
         merged: Tensors | StepError
@@ -119,7 +131,7 @@ class Runner:
         if steps is not None:
             return steps
         self._learn_from(first, requests[0])
-        return [Step(rows, split(endpoint, requests, outputs))]
+        return [Step(len(requests), rows, outputs)]
 
     def _isolate(
         self, first: Job, requests: list[Tensors], rows: int, error: StepError

@@ -35,9 +35,8 @@ end
 -- check the owner, so every script that acts for a worker asks this first.
 local function owned_by(stream, consumer, first, last)
   local owned = {}
-  for _, pending in ipairs(call('XPENDING', stream, GROUP, first, last, 1000000, consumer)) do
-    owned[pending[1]] = tonumber(pending[3])
-  end
+  local pending = call('XPENDING', stream, GROUP, first, last, '1000000', consumer)
+  for i = 1, #pending do owned[pending[i][1]] = pending[i][3] end
   return owned
 end
 

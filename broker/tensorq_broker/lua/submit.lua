@@ -1,18 +1,20 @@
 -- submit: (nothing) -> queued.
--- KEYS: the normal stream, the low stream, then each request's record.
--- ARGV: max_backlog, then for each request: id, inputs, and JSON of {priority, digest,
---       result_ttl_ms, fields}.
--- Returns for each request its entry id, or why not: 'backlog', 'memory' or 'taken'.
+-- KEYS: the normal stream, the low stream, then the records of up to 1,000 requests.
+-- ARGV: max_backlog, then for each request: id, inputs, and its terms, or '' if they are those of
+--       the one before. Terms are JSON of {priority, digest, fields, record_fields}.
+-- Returns, comma-separated, each request's entry id, or why not: 'backlog', 'memory' or 'taken'.
 -- A repeat finds the record, and returns the same entry id.
 local streams = {normal = KEYS[1], low = KEYS[2]}
 local max_backlog = tonumber(ARGV[1])
 
-local backlogs, decoded = {}, {}
+local any_exists = call('EXISTS', unpack(KEYS, 3)) > 0
+local backlogs = {}
 
 local function submit(record, id, inputs, terms)
-  local existing = call('HMGET', record, 'entry', 'digest')
-  if existing[1] then
-    return (existing[2] or '') == terms.digest and existing[1] or 'taken'
+  -- An id with no digest was made up by the SDK, so it cannot stand twice in one call.
+  if any_exists or terms.digest ~= '' then
+    local existing = call('HMGET', record, 'entry', 'digest')
+    if existing[1] then return (existing[2] or '') == terms.digest and existing[1] or 'taken' end
   end
 
   local stream = streams[terms.priority]
@@ -25,18 +27,13 @@ local function submit(record, id, inputs, terms)
     error(entry)
   end
   backlogs[stream] = backlog + 1
-
-  call('HSET', record, 'state', 'queued', 'entry', entry)
-  if terms.priority == 'low' then call('HSET', record, 'priority', 'low') end
-  if terms.digest ~= '' then call('HSET', record, 'digest', terms.digest) end
-  if terms.result_ttl_ms ~= '' then call('HSET', record, 'result_ttl_ms', terms.result_ttl_ms) end
+  call('HSET', record, 'state', 'queued', 'entry', entry, unpack(terms.record_fields))
   return entry
 end
 
-local replies = {}
+local replies, terms = {}, nil
 for i = 1, #KEYS - 2 do
-  local id, inputs, terms = ARGV[3 * i - 1], ARGV[3 * i], ARGV[3 * i + 1]
-  decoded[terms] = decoded[terms] or cjson.decode(terms)
-  replies[i] = submit(KEYS[i + 2], id, inputs, decoded[terms])
+  if ARGV[3 * i + 1] ~= '' then terms = cjson.decode(ARGV[3 * i + 1]) end
+  replies[i] = submit(KEYS[i + 2], ARGV[3 * i - 1], ARGV[3 * i], terms)
 end
-return replies
+return table.concat(replies, ',')

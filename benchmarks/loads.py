@@ -1,0 +1,148 @@
+"""Closed-loop load on loopback: a fixed number in flight, for a fixed time."""
+
+import asyncio
+import itertools
+import select
+import socket
+import time
+from collections import deque
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+import tensorq
+
+
+@dataclass
+class Run:
+    """Request `i` was sent input `i % len(inputs)`."""
+
+    sent: list
+    answered: list
+    answers: list
+
+    @property
+    def rate(self):
+        return len(self.answers) / (max(self.answered) - self.sent[0])
+
+    @property
+    def p50(self):
+        return float(np.median(np.subtract(self.answered, self.sent)))
+
+
+def _until(seconds, inputs, sent):
+    deadline = perf_counter() + seconds
+    for item in itertools.cycle(inputs):
+        if (now := perf_counter()) > deadline:
+            return
+        sent.append(now)
+        yield item
+
+
+def tensorq_threads(url, model, inputs, in_flight, seconds):
+    """`Client.map`; or, with one in flight, `Client.predict`."""
+    run = Run([], [], [])
+    with tensorq.Client(url) as client:
+        (output,) = client.predict(model, inputs[0])
+        items = _until(seconds, list(inputs), run.sent)
+        if in_flight == 1:
+            results = (client.predict(model, item) for item in items)
+        else:
+            results = client.map(model, items, max_in_flight=in_flight)
+        for result in results:
+            run.answered.append(perf_counter())
+            run.answers.append(result[output])
+    return run
+
+
+def tensorq_tasks(url, model, inputs, in_flight, seconds):
+    """`in_flight` tasks, each awaiting `AsyncClient.predict` in a loop."""
+    sent, done = [], {}
+
+    async def task(client, output, items):
+        for index, item in items:
+            answer = (await client.predict(model, item))[output]
+            done[index] = (perf_counter(), answer)
+
+    async def main():
+        async with tensorq.AsyncClient(url) as client:
+            (output,) = await client.predict(model, inputs[0])
+            items = enumerate(_until(seconds, list(inputs), sent))
+            await asyncio.gather(*(task(client, output, items) for _ in range(in_flight)))
+
+    asyncio.run(main())
+    return Run(sent, *zip(*(done[index] for index in range(len(sent))), strict=True))
+
+
+def mosec(port, inputs, in_flight, seconds):
+    """Raw keep-alive sockets, with the requests packed beforehand."""
+    head = f"POST /inference HTTP/1.1\r\nHost: x\r\nContent-Length: {inputs[0].nbytes}\r\n\r\n"
+    sent, done, poll, open_ = [], {}, select.epoll(), {}
+    requests = enumerate(_until(seconds, [head.encode() + x.tobytes() for x in inputs], sent))
+
+    def send_next(connection):
+        index, request = next(requests, (None, None))
+        if request is None:
+            del open_[connection.fileno()]
+            connection.close()
+        else:
+            open_[connection.fileno()] = (connection, index)
+            connection.sendall(request)
+
+    connections = [socket.create_connection(("127.0.0.1", port), 60) for _ in range(in_flight)]
+    for connection in connections:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        poll.register(connection, select.EPOLLIN)
+    for connection in connections:
+        send_next(connection)
+    while open_:
+        events = poll.poll(60)
+        if not events:
+            raise TimeoutError("Mosec stopped answering")
+        for descriptor, _ in events:
+            connection, index = open_[descriptor]
+            reply = connection.recv(65536)
+            while not reply.partition(b"\r\n\r\n")[2]:
+                reply += connection.recv(65536)
+            done[index] = (perf_counter(), reply)
+            send_next(connection)
+    answered, replies = zip(*(done[index] for index in range(len(sent))), strict=True)
+    if not all(reply.startswith(b"HTTP/1.1 200") for reply in replies):
+        raise ConnectionError("Mosec answered with an error")
+    bodies = [np.frombuffer(reply.partition(b"\r\n\r\n")[2], np.float32) for reply in replies]
+    return Run(sent, answered, bodies)
+
+
+def rq(url, name, inputs, in_flight, seconds):
+    from .serve_rq import open_queue
+
+    queue, run, window = open_queue(url, name), Run([], [], []), deque()
+
+    def collect():
+        result = window.popleft().latest_result(timeout=60)
+        run.answered.append(perf_counter())
+        run.answers.append(np.frombuffer(result.return_value, np.float32))
+
+    queue.connection.connection_pool.connection_kwargs["socket_timeout"] = 90
+    for item in _until(seconds, inputs, run.sent):
+        window.append(
+            queue.enqueue("benchmarks.serve_rq.predict", name, item.tobytes(), result_ttl=60)
+        )
+        if len(window) >= in_flight:
+            collect()
+    while window:
+        collect()
+    return run
+
+
+def wait_for(attempt, seconds=120):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return attempt()
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)

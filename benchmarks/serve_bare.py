@@ -1,0 +1,21 @@
+"""The model with no server. For each line "ROWS SECONDS" it prints "ROWS_PER_SECOND P50"."""
+
+import sys
+import time
+
+import numpy as np
+
+from .models import WORKLOADS, load_bare
+
+workload = WORKLOADS[sys.argv[1]]
+model = load_bare(workload.path)
+pool = np.random.default_rng(0).random((workload.batch, *workload.shape), np.float32)
+for line in sys.stdin:
+    rows, seconds = int(line.split()[0]), float(line.split()[1])
+    model(pool[:rows])
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < seconds:
+        model(pool[:rows])
+        marks.append(time.perf_counter())
+    steps = np.diff(marks)
+    print(rows / steps.mean(), np.median(steps), flush=True)

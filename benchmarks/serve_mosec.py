@@ -1,0 +1,32 @@
+"""Mosec at its best: raw bytes both ways, and a 2 ms wait."""
+
+import os
+
+import numpy as np
+from mosec import Server, Worker
+
+from benchmarks.models import WORKLOADS, load_bare
+
+WORKLOAD = WORKLOADS[os.environ["WORKLOAD"]]
+
+
+class Inference(Worker):
+    def __init__(self):
+        super().__init__()
+        self.model = load_bare(WORKLOAD.path)
+
+    def deserialize(self, data):
+        return data
+
+    def serialize(self, data):
+        return data
+
+    def forward(self, data):
+        rows = np.frombuffer(b"".join(data), np.float32).reshape(len(data), *WORKLOAD.shape)
+        return [row.tobytes() for row in self.model(rows)]
+
+
+if __name__ == "__main__":
+    server = Server()
+    server.append_worker(Inference, max_batch_size=WORKLOAD.batch, max_wait_time=2)
+    server.run()

@@ -1,0 +1,86 @@
+"""The processes under test. Each ends with its `with` block."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from tensorq_broker.local_server import local_server
+
+from . import loads
+
+QUIET = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
+
+
+@contextmanager
+def running(*arguments, env=None, **pipes):
+    pipes = {"stderr": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, **pipes}
+    command = [sys.executable, "-m", *map(str, arguments)]
+    process = psutil.Popen(command, env=QUIET | (env or {}), text=True, **pipes)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in (*process.children(recursive=True), process):
+                each.kill()
+        process.wait()
+
+
+@contextmanager
+def redis():
+    with local_server(0) as server:
+        if server.program is None:
+            raise SystemExit("the benchmark needs a real redis-server on PATH")
+        yield server.url
+
+
+@contextmanager
+def _until_ready(*arguments):
+    with running(*arguments, stderr=subprocess.PIPE) as process:
+        if not any(" ready " in line for line in process.stderr):
+            raise RuntimeError(f"{arguments} ended before it was ready")
+        yield process
+
+
+def tensorq(url, workload, *flags):
+    batch = ("--max-batch-size", workload.batch)
+    return _until_ready("tensorq_cli", "worker", workload.path, "--url", url, *batch, *flags)
+
+
+def simulated(url, batch, fixed, per_row):
+    return _until_ready("benchmarks.serve_simulated", url, batch, fixed, per_row)
+
+
+@contextmanager
+def mosec(workload):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ("--address", "127.0.0.1", "--port", port, "--timeout", 60_000, "--log-level", "error")
+    with running("benchmarks.serve_mosec", *flags, env={"WORKLOAD": workload.name}):
+        loads.wait_for(lambda: loads.mosec(port, workload.inputs, 1, 0.1))
+        yield port
+
+
+@contextmanager
+def rq(url, workload):
+    with running("benchmarks.serve_rq", url, workload.name):
+        loads.rq(url, workload.name, workload.inputs, 1, 0.1)
+        yield
+
+
+@contextmanager
+def bare(workload):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    workload.path  # noqa: B018 - exported before the child needs it
+    with running("benchmarks.serve_bare", workload.name, **pipes) as process:
+
+        def measure(rows, seconds):
+            print(rows, seconds, file=process.stdin, flush=True)
+            return tuple(map(float, process.stdout.readline().split()))
+
+        measure(workload.batch, 0.1)
+        measure.process = process
+        yield measure
