@@ -9,12 +9,13 @@ import msgpack
 import numpy as np
 
 from .errors import Malformed, brief
-from .tensors import BARE, DTYPE_NAMES, DTYPES, MAX_RANK, Array, Ragged, Tensor, Tensors
+from .tensors import BARE, DTYPE_NAMES, DTYPES, MAX_RANK, Array, Ragged, Tensor, Tensors, as_tensors
 
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_TENSORS = 4096
 # An empty tensor costs no bytes however long its other axes are, so they have their own limit.
 _MAX_EMPTY_EXTENT = 2**24
+_NUMERIC = frozenset(dtype for dtype in DTYPES.values() if not dtype.hasobject)
 _FIELDS = frozenset({"dtype", "shape", "data", "row_splits"})
 
 
@@ -27,6 +28,13 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
         else:
             parts += (_dense_header(name, tensor.dtype, tensor.shape), tensor.tobytes())
     return b"".join(parts)
+
+
+def encode_inputs(inputs: object) -> bytes:
+    """Pack whatever a caller may pass as inputs."""
+    if type(inputs) is np.ndarray and inputs.dtype in _NUMERIC:
+        return _dense_header(BARE, inputs.dtype, inputs.shape) + inputs.tobytes()
+    return encode(as_tensors(inputs))
 
 
 def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> list[bytes] | None:
@@ -51,9 +59,8 @@ def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> 
 
 def decode(payload: bytes) -> Tensors:
     """Unpack tensors. The arrays may be read-only views of the payload."""
-    layout = _layouts.get(len(payload))
-    if layout is not None and payload.startswith(layout.header):
-        return {layout.name: np.ndarray(layout.shape, layout.dtype, payload, len(layout.header))}
+    if layout := known_layout(payload):
+        return {layout.name: layout.view(payload)}
     try:
         document = msgpack.unpackb(payload, max_map_len=MAX_TENSORS)
     except (ValueError, TypeError, OverflowError) as error:
@@ -75,16 +82,26 @@ def decode(payload: bytes) -> Tensors:
     return tensors
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
+    """A payload that is one dense tensor: this header, then the raw values."""
+
     header: bytes
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
+    def view(self, payload: bytes) -> Array:
+        return np.ndarray(self.shape, self.dtype, payload, len(self.header))
+
 
 # Most traffic is one dense tensor of one shape. A payload with the length and header of one that
 # was checked is that tensor with other numbers, and needs no parsing.
-_layouts: dict[int, _Layout] = {}
+_layouts: dict[int, Layout] = {}
+
+
+def known_layout(payload: bytes) -> Layout | None:
+    layout = _layouts.get(len(payload))
+    return layout if layout and payload.startswith(layout.header) else None
 
 
 def _remember_layout(payload: bytes, tensors: Tensors) -> None:
@@ -93,11 +110,12 @@ def _remember_layout(payload: bytes, tensors: Tensors) -> None:
     ((name, tensor),) = tensors.items()
     if isinstance(tensor, Ragged) or tensor.dtype.kind in "Ob" or len(name) > 256:
         return
-    header = _dense_header(name, tensor.dtype, tensor.shape)
+    header = b"" if name == BARE else _map_header(1)
+    header += _dense_header(name, tensor.dtype, tensor.shape)
     if len(header) + tensor.nbytes == len(payload) and payload.startswith(header):
         if len(_layouts) >= 256:
             _layouts.clear()
-        _layouts[len(payload)] = _Layout(header, name, tensor.dtype, tensor.shape)
+        _layouts[len(payload)] = Layout(header, name, tensor.dtype, tensor.shape)
 
 
 def _repeated(header: bytes, times: int) -> Array:

@@ -167,13 +167,13 @@ class Consumer:
                 keys.append(self.keys.inbox(options.reply))
             group = {
                 "count": len(members),
-                "ids": ",".join([outcome.entry.request_id for outcome in members]),
                 "kind": kind,
                 "ttl": str(options.result_ttl_ms or self._result_ttl_ms),
                 "inbox": len(keys) if options.reply else 0,
             }
             sizes = [len(outcome.value) for outcome in members]
             if kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES:
+                group["ids"] = ",".join([outcome.entry.request_id for outcome in members])
                 group["sizes"] = ",".join(map(str, sizes))
             groups.append(group)
         arguments = [*self._scope(entries), run.version, run.batch_rows, run.started_at]

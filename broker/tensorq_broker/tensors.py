@@ -70,7 +70,7 @@ Tensors: TypeAlias = dict[str, Tensor]
 
 def as_tensors(inputs: object) -> Tensors:
     """Convert a caller's inputs: one array-like, or a mapping of them."""
-    if type(inputs) is np.ndarray or not isinstance(inputs, Mapping):
+    if not isinstance(inputs, Mapping):
         return {BARE: inputs if isinstance(inputs, Ragged) else as_array(inputs)}
     tensors: Tensors = {}
     for name, value in inputs.items():

@@ -88,10 +88,11 @@ def _model_view(now: Status, activity: Activity) -> Iterator[RenderableType]:
     totals = [f"{now.counters[n]:,} {n}" for n in _ERRORS if now.counters.get(n)]
     fill = "" if activity.batch_fill is None else f" ({activity.batch_fill:.0%} full)"
     batch = "-" if activity.batch_rows is None else f"{activity.batch_rows:.1f} rows{fill}"
+    oldest = duration(now.oldest_queued_ms)
     rows = [
         (
             "waiting",
-            f"{now.queued:,} queued, {now.running:,} running, oldest {duration(now.oldest_queued_ms)}",
+            f"{now.queued:,} queued, {now.running:,} running, oldest {oldest}",
         ),
         (
             "rate",

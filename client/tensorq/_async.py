@@ -1,6 +1,8 @@
 """The client for asyncio."""
 
 import asyncio
+import math
+import threading
 from collections import deque
 from collections.abc import (
     AsyncGenerator,
@@ -169,7 +171,7 @@ async def _in_order(
         while (ticket := await anext(tickets, None)) or window:
             if ticket:
                 window.append(ticket)
-            while window and (window[0].done or len(window) >= max_in_flight or not ticket):
+            if len(window) >= max_in_flight or window[0].done or not ticket:
                 yield (await _wait(channel, window.popleft(), timeout)).outcome(return_exceptions)
     finally:
         channel.abandon(window)
@@ -191,13 +193,33 @@ async def _wait(channel: Channel, ticket: Ticket, timeout: float | None) -> Tick
 
 
 async def _sleep_on(ticket: Ticket, timeout: float | None) -> None:
-    loop = asyncio.get_running_loop()
-    future = ticket.waiter = loop.create_future()
+    future = ticket.waiter = asyncio.get_running_loop().create_future()
     if ticket.done:
         return
-    timer = None if timeout is None else loop.call_later(timeout, resolve, future)
+    alarm = set() if timeout in (None, math.inf) else _alarm(future.get_loop(), timeout or 0)
+    alarm.add(future)
     try:
         await future
     finally:
-        if timer:
-            timer.cancel()
+        alarm.discard(future)
+
+
+class _Latest(threading.local):
+    alarm: tuple[asyncio.AbstractEventLoop, float, set[asyncio.Future[None]]] | None = None
+
+
+_latest = _Latest()
+
+
+def _alarm(loop: asyncio.AbstractEventLoop, timeout: float) -> set[asyncio.Future[None]]:
+    """Futures to resolve after `timeout`, or up to 1% later.
+
+    A timer costs more than the rest of a request, so waits that begin together share one.
+    """
+    due, slack = loop.time() + timeout, min(timeout / 100, 0.1)
+    if _latest.alarm and _latest.alarm[0] is loop and due <= _latest.alarm[1] <= due + slack:
+        return _latest.alarm[2]
+    futures: set[asyncio.Future[None]] = set()
+    loop.call_at(due + slack, lambda: resolve(*futures))
+    _latest.alarm = (loop, due + slack, futures)
+    return futures

@@ -23,7 +23,6 @@ from tensorq_broker.producer import digest_of, pack_terms
 from tensorq_broker.records import State
 from tensorq_broker.signatures import Signature
 from tensorq_broker.status import Status
-from tensorq_broker.tensors import as_tensors
 
 from . import _errors as errors
 from ._channel import Channel, Policy
@@ -119,7 +118,7 @@ class Session:
 
     def ticket(self, inputs: object, terms: bytes) -> Ticket:
         try:
-            payload = codec.encode(as_tensors(inputs))
+            payload = codec.encode_inputs(inputs)
         except Malformed as error:
             raise InvalidInput(str(error)) from None
         if len(payload) > self.max_request_bytes:

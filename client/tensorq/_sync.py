@@ -161,7 +161,7 @@ def _in_order(
         while (ticket := next(tickets, None)) or window:
             if ticket:
                 window.append(ticket)
-            while window and (window[0].done or len(window) >= max_in_flight or not ticket):
+            if len(window) >= max_in_flight or window[0].done or not ticket:
                 yield _wait(channel, window.popleft(), timeout).outcome(return_exceptions)
     finally:
         channel.abandon(window)

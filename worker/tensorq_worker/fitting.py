@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorq_broker import codec
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.signatures import Signature, TensorSpec, format_shape
 from tensorq_broker.tensors import BARE, Array, Ragged, Tensor, Tensors
@@ -25,30 +26,21 @@ class Fitter:
         self._model = model
         self._specs = signature.inputs
         self._padding = padding
-        # Layouts of one dense tensor that needed no cast: the next like it needs no check either.
-        self._known: dict[Hashable, tuple[str, Form]] = {}
+        # For payloads that need no cast: the header that was checked, and how to read the next.
+        self._known: dict[bytes, tuple[codec.Layout, Form]] = {}
 
-    def fit(self, given: Tensors, from_json: bool = False) -> tuple[Tensors, Form]:
-        if len(given) != 1 or len(self._specs) != 1:
-            return self._fit(given, from_json)
-        ((given_name, tensor),) = given.items()
-        if isinstance(tensor, Ragged):
-            return self._fit(given, from_json)
-        layout = (given_name, tensor.dtype, tensor.shape)
-        if known := self._known.get(layout):
-            name, form = known
-            return {name: tensor[None] if form.is_one_row else tensor}, form
-        inputs, form = self._fit(given, from_json)
-        ((name, fitted),) = inputs.items()
-        if (
-            fitted.dtype == tensor.dtype
-            and not isinstance(fitted, Ragged)
-            and len(self._known) < 256
-        ):
-            self._known[layout] = (name, form)
+    def fit_payload(self, payload: bytes) -> tuple[Tensors, Form]:
+        layout = codec.known_layout(payload)
+        if layout and (known := self._known.get(layout.header)):
+            return {known[0].name: known[0].view(payload)}, known[1]
+        inputs, form = self.fit(codec.decode(payload))
+        if layout and len(inputs) == 1 and len(self._known) < 256:
+            ((name, tensor),) = inputs.items()
+            if tensor.dtype == layout.dtype and not isinstance(tensor, Ragged):
+                self._known[layout.header] = (layout._replace(name=name, shape=tensor.shape), form)
         return inputs, form
 
-    def _fit(self, given: Tensors, from_json: bool) -> tuple[Tensors, Form]:
+    def fit(self, given: Tensors, from_json: bool = False) -> tuple[Tensors, Form]:
         given = self._named(given)
         is_one_row = bool(given) and all(_lacks_rows(t, self._specs[n]) for n, t in given.items())
         inputs: Tensors = {}

@@ -37,8 +37,10 @@ def admit(entry: Entry, version: Version) -> Job:
     endpoint = version.endpoint(entry.options.signature)
     if entry.options.outputs:
         endpoint.check_outputs(entry.options.outputs)
-    given = json_codec.decode(entry.inputs) if entry.is_json else codec.decode(entry.inputs)
-    inputs, form = endpoint.fitter.fit(given, entry.is_json)
+    if entry.is_json:
+        inputs, form = endpoint.fitter.fit(json_codec.decode(entry.inputs), from_json=True)
+    else:
+        inputs, form = endpoint.fitter.fit_payload(entry.inputs)
     merges = endpoint.merging.verdict.merges and form.shapes is not None
     return Job(
         entry, endpoint, inputs, form, (endpoint, form.shapes) if merges else None, form.rows, size

@@ -6,16 +6,20 @@
 local streams, model = {normal = KEYS[1], low = KEYS[2]}, KEYS[3]
 local checks = ARGV[1]
 
-local function is_lost(record)
+local function forget_if_lost(record)
   local state, entry, priority = unpack(call('HMGET', record, 'state', 'entry', 'priority'))
-  if not state or SETTLED[state] then return false end
-  return #call('XRANGE', streams[priority or 'normal'], entry, entry) == 0
+  if not state or SETTLED[state] then return end
+  local stream = streams[priority or 'normal']
+  if #call('XRANGE', stream, entry, entry) == 0 then
+    call('XACK', stream, GROUP, entry) -- Whoever held it must not settle this id's next life.
+    call('DEL', record)
+  end
 end
 
 local replies = {call('HGET', model, 'result_ttl_ms') or ''}
 for i = 1, #KEYS - 3 do
   local record = KEYS[i + 3]
-  if string.sub(checks, i, i) == '1' and is_lost(record) then call('DEL', record) end
+  if string.sub(checks, i, i) == '1' then forget_if_lost(record) end
   replies[i + 1] = call('HGETALL', record)
 end
 return replies

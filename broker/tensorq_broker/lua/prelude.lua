@@ -1,6 +1,6 @@
 -- Stands before every script. Scripts touch only the keys in KEYS: on a cluster, an undeclared key
 -- makes a script fail halfway while its slot moves.
-local call = redis.call
+local call, KEYS, ARGV, unpack = redis.call, KEYS, ARGV, unpack -- Locals are faster.
 local GROUP = 'workers'
 local SETTLED = {done = true, failed = true, cancelled = true}
 

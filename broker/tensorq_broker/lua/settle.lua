@@ -3,9 +3,9 @@
 -- KEYS: the stream, stats, the dead stream, each request's record, then the inboxes.
 -- ARGV: worker, priority, the first and last arrival, version, batch_rows, started_at, JSON of the
 --       groups, JSON of counters to add, then each request's entry id, then each one's value.
--- A group is the next `count` requests, with `ids`. They share `ttl`, `inbox` (a place in KEYS, or
+-- A group is the next `count` requests. They share `ttl`, `inbox` (a place in KEYS, or
 -- 0) and `kind`: 'outputs' or 'outputs_json', or the error code of which the value is the message.
--- Where a group has `sizes`, its outputs ride along with the wake-up.
+-- Where a group has `ids` and `sizes`, its outputs ride along with the wake-up.
 -- Returns the places, from 0, of the requests that this call did not settle.
 -- A repeat owns nothing, and so writes nothing.
 local stream, stats, dead = KEYS[1], KEYS[2], KEYS[3]
@@ -36,20 +36,24 @@ local function bury(entry, id, attempts, message)
   call(unpack(command))
 end
 
-local function succeed(record, entry, kind, outputs)
-  local found = call('HMGET', record, 'state', 'entry')
-  if found[1] ~= 'running' or found[2] ~= entry then return false end
+-- Only a started request has outputs, and `start` saw to it that the record is this entry's.
+local function succeed(record, _, kind, outputs)
+  if call('HGET', record, 'state') ~= 'running' then return false end
   call('HSET', record, 'state', 'done', 'batch_rows', batch_rows, 'settled_at', now, kind, outputs)
   return true
 end
 
+local function id_of(record)
+  return string.match(record, '}:request:(.*)')
+end
+
 -- A request can fail unstarted: with no record yet, or with an id that is another entry's.
-local function fail(record, entry, code, message, id)
+local function fail(record, entry, code, message)
   local state, its_entry, its_priority, attempts =
     unpack(call('HMGET', record, 'state', 'entry', 'priority', 'attempts'))
   if its_entry == entry and (its_priority or 'normal') ~= priority then
     -- No duplicate: the two streams gave out one entry id, and both requests took it for their id.
-    bury(entry, id, '0', 'the other priority has a request with this id; send an id of your own')
+    bury(entry, id_of(record), '0', 'the other priority has a request with this id; send your own')
     return false
   end
   if state and (SETTLED[state] or its_entry ~= entry) then return false end
@@ -57,38 +61,43 @@ local function fail(record, entry, code, message, id)
   call('HSET', record, 'state', 'failed', 'entry', entry, 'priority', priority, 'settled_at', now,
     'error', code, 'message', message)
   if not attempts then call('HSET', record, 'worker', worker, 'attempts', '0') end
-  if code == 'worker_lost' then bury(entry, id, attempts or '0', message) end
+  if code == 'worker_lost' then bury(entry, id_of(record), attempts or '0', message) end
   return true
 end
 
 local removed, unsettled, at = {}, {}, 0
 
-local function settle(group)
-  local kind, ttl, settled, told = group.kind, group.ttl, 0, {}
-  local write = OUTPUTS[kind] and succeed or fail
-  local ids = string.gmatch(group.ids, '[^,]+')
-  for i = at + 1, at + group.count do
-    local record, entry, id = KEYS[3 + i], ARGV[9 + i], ids()
-    if owned[entry] then removed[#removed + 1] = entry end
-    if owned[entry] and write(record, entry, kind, ARGV[9 + count + i], id) then
-      call('PEXPIRE', record, ttl)
-      settled, told[#told + 1] = settled + 1, id
-    else
-      unsettled[#unsettled + 1] = i - 1
-      -- The sender of a duplicate hears of the first request's outcome, if that is in.
-      if owned[entry] and SETTLED[call('HGET', record, 'state')] then told[#told + 1] = id end
-    end
-  end
-
-  local inbox = KEYS[group.inbox]
-  if inbox and group.sizes and settled == group.count then
+local function tell(group, is_whole)
+  local inbox, ttl = KEYS[group.inbox], tonumber(group.ttl)
+  if is_whole and group.sizes then
     local outputs = table.concat(ARGV, '', 10 + count + at, 9 + count + at + group.count)
-    wake(inbox, tonumber(ttl), 'ids', group.ids, 'sizes', group.sizes, 'outputs', outputs,
+    return wake(inbox, ttl, 'ids', group.ids, 'sizes', group.sizes, 'outputs', outputs,
       'worker', worker, 'version', version, 'batch_rows', batch_rows, 'started_at', started_at,
       'settled_at', now)
-  elseif inbox and #told > 0 then
-    wake(inbox, tonumber(ttl), 'ids', table.concat(told, ','))
   end
+  local ids = {}
+  for i = at + 1, at + group.count do
+    -- The sender of a duplicate also hears of the first request's outcome, if that is in.
+    local is_news = owned[ARGV[9 + i]] and SETTLED[call('HGET', KEYS[3 + i], 'state')]
+    if is_news then ids[#ids + 1] = id_of(KEYS[3 + i]) end
+  end
+  if #ids > 0 then wake(inbox, ttl, 'ids', table.concat(ids, ',')) end
+end
+
+local function settle(group)
+  local kind, ttl, settled = group.kind, group.ttl, 0
+  local write = OUTPUTS[kind] and succeed or fail
+  for i = at + 1, at + group.count do
+    local record, entry = KEYS[3 + i], ARGV[9 + i]
+    if owned[entry] then removed[#removed + 1] = entry end
+    if owned[entry] and write(record, entry, kind, ARGV[9 + count + i]) then
+      call('PEXPIRE', record, ttl)
+      settled = settled + 1
+    else
+      unsettled[#unsettled + 1] = i - 1
+    end
+  end
+  if group.inbox > 0 then tell(group, settled == group.count) end
   for _, name in ipairs(OUTPUTS[kind] and {'done'} or {'failed', kind}) do
     counters[name] = (counters[name] or 0) + settled
   end
