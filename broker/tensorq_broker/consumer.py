@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from . import scripts, signatures
+from .doctor import server_facts
 from .entries import Entry, Options, parse_entries
 from .errors import MemoryFull, MissingGroup, Refused
 from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
@@ -88,6 +89,9 @@ class Consumer:
 
     def leave(self) -> None:
         self._link.call(self.keys.workers, "HDEL", self.keys.workers, self.name)
+
+    def server_uptime(self) -> float:
+        return float(server_facts(self._link, self.keys.model).get("uptime_in_seconds", "inf"))
 
     def backlog(self) -> int:
         return sum(self._link.call(key, "XLEN", key) for key in self.keys.streams.values())

@@ -45,6 +45,11 @@ class Leases:
             for entry in entries:
                 self._held[entry.priority].discard(entry.entry_id)
 
+    def begin(self) -> None:
+        """If Redis has just restarted, the other workers get a lease's time to come back."""
+        self._renewed_at = now = time.monotonic()
+        self._may_reclaim_from = now + self._settings.lease - self._consumer.server_uptime()
+
     def renew(self) -> None:
         """Call it every `renew_every`, once Redis has answered a heartbeat."""
         for priority, entry_ids in self._snapshot().items():

@@ -25,6 +25,7 @@ from .versions import Load, Versions
 from .worker import Worker
 
 _CONNECT_SECONDS = 3.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve(
@@ -69,6 +70,7 @@ def serve(
         return worker.run(should_stop=lambda: watchdog.feed(signals.stop, shared.grace))
     finally:
         faulthandler.cancel_dump_traceback_later()
+        signals.ignore()
 
 
 class _Signals:
@@ -76,8 +78,13 @@ class _Signals:
 
     def __init__(self) -> None:
         self.stop = self.is_serving = False
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _STOP_SIGNALS:
             signal.signal(number, self._handle)
+
+    def ignore(self) -> None:
+        """Python drops its handlers as it exits, and a late signal would then kill."""
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
 
     def _handle(self, number: int, frame: object) -> None:
         was_stopping, self.stop = self.stop, True

@@ -52,6 +52,7 @@ class Service:
 
     def start(self) -> None:
         self.consumer.join(self.version.model.signatures)
+        self._leases.begin()
         self._renew()
         for thread in (self._keeper, *self._runners, *self._intakes):
             thread.start()

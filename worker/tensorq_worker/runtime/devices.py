@@ -15,8 +15,8 @@ class Devices:
     strategy: tf.distribute.Strategy
     session_config: tf.compat.v1.ConfigProto
 
-    def first_only(self) -> "Devices":
-        return Devices(self.names[:1], _strategy(self.names[:1]), self.session_config)
+    def first(self, count: int) -> "Devices":
+        return Devices(self.names[:count], _strategy(self.names[:count]), self.session_config)
 
 
 def choose(wanted: Sequence[str], gpus: int) -> tuple[str, ...]:

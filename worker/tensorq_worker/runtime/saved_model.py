@@ -24,7 +24,7 @@ from .warmup_requests import read_warmup_requests
 class SavedModel:
     def __init__(self, path: Path, settings: Settings, devices: Devices) -> None:
         meta = MetaGraph(path)
-        devices = devices.first_only() if meta.writes_state else devices
+        devices = devices.first(1) if meta.writes_state else devices
         self.signatures: dict[str, Signature] = {n: w.signature for n, w in meta.wirings.items()}
         self.devices = devices.names
         self.writes_state = meta.writes_state

@@ -1,0 +1,129 @@
+"""Each change of state, one call at a time."""
+
+import time
+
+import pytest
+
+from tensorq_broker.address import parse_address
+from tensorq_broker.consumer import HANDED_BACK_MS, Consumer, Outcome, Run
+from tensorq_broker.errors import Refused
+from tensorq_broker.keys import Keys
+from tensorq_broker.link import Link
+from tests.support.models import row
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def pair(server, namespace):
+    with Link(parse_address(server.url)) as link:
+        consumers = [Consumer(link, Keys(namespace, "m"), name, 60_000) for name in "ab"]
+        consumers[0].join({})
+        yield consumers
+
+
+def claim(consumer, priority="normal"):
+    return consumer.claim(priority, 10_000, None)
+
+
+def reclaim(consumer, min_idle_ms=0):
+    return consumer.reclaim("normal", min_idle_ms, 100, 2**20, time.monotonic() + 60)
+
+
+def start(consumer, entries, attempt=1, max_attempts=3):
+    return consumer.start(entries, 1, max_attempts, attempt)[1]
+
+
+def settle(consumer, entries, outputs=b"\x80"):
+    return consumer.settle([Outcome(e, "outputs", outputs) for e in entries], Run(1, 1, 1, 1), {})
+
+
+def test_start_and_settle_are_safe_to_repeat(pair, client, redis, key):
+    client.submit("m", row(1), id="r")
+    entries = claim(pair[0])
+    assert start(pair[0], entries, max_attempts=1) == start(pair[0], entries, max_attempts=1) == {}
+    assert settle(pair[0], entries) == []
+    assert len(settle(pair[0], entries, b"other")) == 1
+    assert redis.hmget(key("request:r"), "attempts", "outputs") == [b"1", b"\x80"]
+    assert (redis.xlen(key("requests")), redis.hget(key("stats"), "done")) == (0, b"1")
+
+
+def test_only_the_owner_starts_settles_and_renews(pair, client, redis, key):
+    a, b = pair
+    client.submit("m", row(1), id="r")
+    entries = claim(a)
+    start(a, entries)
+    assert reclaim(b).suspects == {entries[0]: 1}
+    a.renew("normal", [entries[0].entry_id])
+    assert start(a, entries) == {0: "not_owned"}
+    assert len(settle(a, entries)) == 1
+    assert start(b, entries, attempt=2) == {}
+    assert settle(b, entries) == []
+    assert redis.hmget(key("request:r"), "worker", "attempts") == [b"b", b"2"]
+
+
+def test_a_worker_that_takes_its_own_request_back_counts_another_attempt(pair, client):
+    client.submit("m", row(1))
+    entries = claim(pair[0])
+    start(pair[0], entries)
+    assert start(pair[0], entries, attempt=2, max_attempts=1) == {0: "spent"}
+
+
+def test_cancel_succeeds_until_the_start(pair, client):
+    early, late = client.submit("m", row(1)), client.submit("m", row(2))
+    entries = claim(pair[0])
+    assert early.cancel()
+    assert start(pair[0], entries) == {0: "not_owned"}
+    assert not late.cancel()
+    assert (early.state(), late.state()) == ("cancelled", "running")
+
+
+def test_what_is_handed_back_is_taken_at_once_and_is_no_suspect(pair, client):
+    client.submit("m", row(1))
+    entries = claim(pair[0])
+    assert reclaim(pair[1], HANDED_BACK_MS).unstarted == []
+    for giver, taker in (pair, pair[::-1], pair):
+        assert giver.hand_back(keep={}) == 1
+        assert client.status("m").queued == 1
+        assert reclaim(taker, HANDED_BACK_MS).unstarted == entries
+
+
+def test_a_request_that_outlives_workers_unstarted_becomes_a_suspect(pair, client):
+    client.submit("m", row(1))
+    entries = claim(pair[0])
+    assert reclaim(pair[1]).unstarted == entries
+    assert reclaim(pair[0]).suspects == {entries[0]: 0}
+
+
+def test_a_reclaim_that_redis_ran_late_takes_nothing(pair, client):
+    client.submit("m", row(1))
+    claim(pair[0])
+    assert pair[1].reclaim("normal", 0, 10, 2**20, time.monotonic() - 60).unstarted == []
+
+
+def test_only_empty_idle_consumers_are_removed(pair, client, redis, key):
+    client.submit("m", row(1))
+    claim(pair[0])
+    redis.xgroup_createconsumer(key("requests"), "workers", "gone")
+
+    def names():
+        pair[1].reclaim("normal", 1, 0, 1, time.monotonic() + 60)
+        return {each["name"] for each in redis.xinfo_consumers(key("requests"), "workers")}
+
+    assert until(lambda: names() - {b"b"} == {b"a"})
+
+
+def test_a_batch_may_be_larger_than_lua_can_unpack(pair, redis, key):
+    with redis.pipeline() as pipe:
+        for _ in range(9000):
+            pipe.xadd(key("requests"), {"inputs": b"x"})
+        pipe.execute()
+    entries = claim(pair[0])
+    pair[0].renew("normal", [entry.entry_id for entry in entries])
+    assert (start(pair[0], entries), settle(pair[0], entries)) == ({}, [])
+    assert redis.hget(key("stats"), "done") == b"9000"
+
+
+def test_a_later_format_is_left_alone(pair, redis, key):
+    redis.hset(key("model"), "format", 2)
+    with pytest.raises(Refused, match="format 2"):
+        pair[0].join({})

@@ -1,0 +1,88 @@
+"""Judging a history. Pure: events in, findings out."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from .history import answer
+
+_BLAME = ("WorkerLost", "ModelError", "InvalidInput")
+
+
+@dataclass
+class Report:
+    requests: int = 0
+    reruns: int = 0  # Explained or not.
+    unknown: int = 0  # Handles that were told that Redis had lost their request.
+    slowest_recovery: float = 0.0  # From a kill to the settle of what the victim had started.
+    lost: list = field(default_factory=list)
+    settled_twice: list = field(default_factory=list)
+    crossed: list = field(default_factory=list)
+    blamed: list = field(default_factory=list)
+    unexplained_reruns: list = field(default_factory=list)
+
+    def violations(self, redis_lost_writes=False):
+        """Where Redis loses writes, requests may run and settle again, or be reported unknown."""
+        names = ["lost", "crossed", "blamed"]
+        names += [] if redis_lost_writes else ["settled_twice", "unexplained_reruns", "unknown"]
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+
+def check(events):
+    guilty, outcomes, settled_at = {}, {}, {}
+    starts, faults, settles, runs = defaultdict(list), defaultdict(list), Counter(), Counter()
+    accepted, changed = set(), set()
+    for event in events:
+        kind, numbers = event["event"], event.get("numbers", ())
+        if kind == "accepted":
+            accepted.update(numbers)
+            guilty |= dict.fromkeys(numbers, event["deserves"]) if "deserves" in event else {}
+        elif kind == "outcome":
+            for number, *outcome in event["outcomes"]:
+                if outcomes.setdefault(number, outcome) != outcome:
+                    changed.add(number)
+        elif kind == "started":
+            start = (event["redis_ms"], event["pid"], event["asked"], event["at"])
+            for number in numbers:
+                starts[number].append(start)
+        elif kind == "ran":
+            runs.update(numbers)
+        elif kind == "settled":
+            settles.update(numbers)
+            settled_at |= dict.fromkeys(numbers, event["at"])
+        elif kind in ("died", "stalled"):
+            faults[event["victim"]].append(event)
+
+    report = Report(requests=len(accepted))
+    report.settled_twice = sorted(changed | {n for n, count in settles.items() if count > 1})
+    for number in sorted(accepted):
+        _judge_outcome(report, number, outcomes.get(number, [None])[0], guilty.get(number))
+        its_starts = sorted(starts.get(number, ()))
+        report.reruns += max(len(its_starts), runs[number], 1) - 1
+        causes = [_cause(first, second, faults) for first, second in pairwise(its_starts)]
+        if runs[number] > len(its_starts) or not all(causes):
+            report.unexplained_reruns.append(number)
+        elif len(causes) == 1 and causes[0].get("by") == "kill" and number in settled_at:
+            recovery = settled_at[number] - causes[0]["at"]
+            report.slowest_recovery = max(report.slowest_recovery, recovery)
+    return report
+
+
+def _judge_outcome(report, number, outcome, deserved):
+    if outcome == (deserved or answer(number)):
+        return
+    if outcome == "UnknownRequest":
+        report.unknown += 1
+    elif outcome in _BLAME:
+        report.blamed.append(number)
+    elif outcome is None or isinstance(outcome, str):
+        report.lost.append(number)
+    else:
+        report.crossed.append(number)
+
+
+def _cause(first, second, faults):
+    """The death or stall of the first start's worker, between the two starts."""
+    (_, worker, asked, _), (*_, answered) = first, second
+    between = (f for f in faults[worker] if f["at"] <= answered and f.get("until", asked) >= asked)
+    return next(between, None)

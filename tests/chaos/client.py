@@ -1,0 +1,87 @@
+"""A client that sends numbered requests at a steady rate until SIGTERM, and notes what it gets.
+
+python -m tests.chaos.client map|submit URL HISTORY FIRST_NUMBER RATE
+"""
+
+import asyncio
+import itertools
+import signal
+import sys
+import time
+
+import tensorq
+
+from . import history as h
+
+CHUNK = 100
+RESULT_TTL = 30
+PATIENCE = 90  # A wait that is longer counts as a hang.
+
+
+def outcome(number, result):
+    if isinstance(result, Exception):
+        return [number, type(result).__name__, ""]
+    return [number, int(result["y"]), f"{result.info.worker}@{result.info.settled_at}"]
+
+
+def chunks(first, rate, stops):
+    """Each chunk, after the pause that keeps to the rate."""
+    due = time.monotonic()
+    for start in itertools.count(first, CHUNK):
+        if stops:
+            return
+        due = max(due + CHUNK / rate, time.monotonic() - 1)
+        yield max(0, due - time.monotonic()), list(range(start, start + CHUNK))
+
+
+def with_map(url, history, paced):
+    def requests():
+        for pause, numbers in paced:
+            time.sleep(pause)
+            history.add("accepted", numbers=numbers)
+            sent.extend(numbers)
+            yield from map(h.request, numbers)
+
+    sent, seen = [], []
+    with tensorq.Client(url) as client:
+        for result in client.map(
+            "m", requests(), return_exceptions=True, timeout=PATIENCE, max_in_flight=1000
+        ):
+            seen.append(outcome(sent.pop(0), result))
+            if len(seen) == CHUNK:
+                history.add("outcome", outcomes=seen)
+                seen = []
+
+
+async def with_submit(url, history, paced):
+    async def one_chunk(numbers):
+        submits = (client.submit("m", h.request(n), result_ttl=RESULT_TTL) for n in numbers)
+        handles = await asyncio.gather(*submits)
+        history.add("accepted", numbers=numbers)
+        results = await asyncio.gather(
+            *(each.result(PATIENCE) for each in handles), return_exceptions=True
+        )
+        history.add("outcome", outcomes=list(map(outcome, numbers, results)))
+        # An outcome never changes, so a later reader must find the same.
+        await asyncio.sleep(2)
+        again = (client.attach("m", each.id).result(PATIENCE) for each in handles)
+        pairs = zip(numbers, await asyncio.gather(*again, return_exceptions=True), strict=True)
+        history.add(
+            "outcome", outcomes=[outcome(*p) for p in pairs if isinstance(p[1], tensorq.Result)]
+        )
+        room.release()
+
+    room = asyncio.Semaphore(60)
+    async with tensorq.AsyncClient(url) as client, asyncio.TaskGroup() as tasks:
+        for pause, numbers in paced:
+            await asyncio.sleep(pause)
+            await room.acquire()
+            tasks.create_task(one_chunk(numbers))
+
+
+if __name__ == "__main__":
+    style, url, folder, first, rate = sys.argv[1:]
+    stops = []
+    signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
+    arguments = (url, h.History(folder), chunks(int(first), float(rate), stops))
+    with_map(*arguments) if style == "map" else asyncio.run(with_submit(*arguments))

@@ -1,0 +1,54 @@
+"""The append-only history: one file of JSON lines for each process.
+
+Every event has `event`, `pid` and `at`. Requests are known by their number.
+
+    accepted  numbers                  a client is owed an outcome for each
+    outcome   outcomes                 [number, answer or the error's name, a mark of the settle]
+    started   numbers, asked, redis_ms
+    ran       numbers                  the model gave answers for them
+    settled   numbers                  the settle script said that it wrote them
+    died      victim                   also `stalled`, with `until`
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+# A request is [number, what it does to its worker, for how many ms]. The codes are negative, so
+# that no made-up warm-up input has them.
+FINE, KILLS, RAISES, SLEEPS, HOLDS_GIL, BREAKS = 0, -1, -2, -3, -4, -5
+FIRST_NUMBER = 1000
+
+
+def request(number, action=FINE, ms=0):
+    return np.array([number, action, ms], np.int64)
+
+
+def answer(number):
+    return 3 * number + 1
+
+
+class History:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self._file = None
+
+    def add(self, event, **fields):
+        if self._file is None:
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            self._file = os.open(self.folder / f"{os.getpid()}.jsonl", flags)
+        line = json.dumps({"event": event, "pid": os.getpid(), "at": time.time(), **fields})
+        os.write(self._file, line.encode() + b"\n")
+
+    def events(self, kind=None):
+        for file in sorted(self.folder.glob("*.jsonl")):
+            with file.open() as lines:
+                # A kill can cut the last line short.
+                events = (json.loads(line) for line in lines if line.endswith("\n"))
+                yield from (event for event in events if kind in (None, event["event"]))
+
+    def numbers(self, kind):
+        return [number for event in self.events(kind) for number in event["numbers"]]

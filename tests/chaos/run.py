@@ -1,0 +1,203 @@
+"""One run: servers, workers and clients, a seeded plan of faults, and the checker's report."""
+
+import itertools
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+import tensorq
+from tests.support import servers
+from tests.support.processes import Process, environment
+from tests.support.proxy import MARKS, Proxy
+from tests.support.waiting import until
+
+from . import history as h
+from .checker import check
+from .client import outcome
+from .fleet import Fleet
+
+LEASE = 2.0
+_EXPORT = """
+import sys, tensorflow as tf
+module = tf.Module()
+module.three = tf.Variable(3, dtype=tf.int64)
+spec = tf.TensorSpec([None, 3], tf.int64, "x")
+serve = tf.function(lambda x: {"y": module.three * x[:, 0] + 1}, input_signature=[spec])
+tf.saved_model.save(module, sys.argv[1], signatures=serve)
+"""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    faults: dict  # How many of each; the names are methods of `Run`.
+    requests: int = 0  # At least.
+    rate: int = 3000
+    server: str = "aof"
+    tensorflow: bool = False
+    env: dict = field(default_factory=dict)
+
+    @property
+    def redis_loses_writes(self):
+        return self.server in ("volatile", "sentinel")
+
+
+class Run(ExitStack):
+    """A fault's method returns only once the fault has fired, and raises if it does not."""
+
+    def __init__(self, scenario, folder, seed):
+        super().__init__()
+        self.scenario, self._folder, self._random = scenario, folder, random.Random(seed)
+        self.fired, self.memory = Counter(), []
+        self._numbers = itertools.count(h.FIRST_NUMBER)
+        self._replacing, self._is_over = threading.Lock(), threading.Event()
+
+    def play(self):
+        self._set_up()
+        plan = list(Counter(self.scenario.faults).elements())
+        self._random.shuffle(plan)
+        for fault in plan:
+            self._await_health()
+            getattr(self, fault)()
+            self.fired[fault] += 1
+        while len(self._history.numbers("accepted")) < self.scenario.requests:
+            self._await_health()
+            time.sleep(2)
+        for client in self._clients:
+            client.signal(signal.SIGTERM)
+        for client in self._clients:
+            assert client.exit_code() == 0, client.log
+        until(lambda: not self._client.status("m").backlog)
+        self._is_over.set()
+        with self._replacing:
+            for worker in self._workers:
+                assert worker.ready().stop() == 0, worker.log
+        return check(self._history.events())
+
+    def kill(self):
+        victim = self._random.choice(self._workers)
+        self._history.add("died", victim=victim.pid, by="kill")
+        victim.kill()
+        time.sleep(LEASE + 1)  # So that the next fault does not lengthen this recovery.
+
+    def stall(self):
+        victim, seconds = self._random.choice(self._workers), LEASE * self._random.uniform(1.3, 1.6)
+        self._history.add("stalled", victim=victim.pid, until=time.time() + seconds)
+        victim.signal(signal.SIGSTOP)
+        until(lambda: psutil.Process(victim.pid).status() == psutil.STATUS_STOPPED)
+        time.sleep(seconds)
+        victim.signal(signal.SIGCONT)
+
+    def terminate(self):
+        victim = self._random.choice(self._workers)
+        while victim.is_alive:
+            victim.signal(signal.SIGTERM)
+            time.sleep(0.03)
+        assert victim.exit_code() == 0, victim.log
+
+    def poison(self):
+        self._send_guilty(h.KILLS, "WorkerLost")
+
+    def raise_in_batch(self):
+        self._send_guilty(h.RAISES, "ModelError")
+
+    def drop_reply(self):
+        assert self._proxy.drop_next_reply(self._random.choice(sorted(MARKS))).wait(30)
+
+    def restart_redis(self):
+        before = self._server.redis.info()["run_id"]
+        self._server.kill()
+        time.sleep(self._random.uniform(0, 1.5 * LEASE))
+        self._server.start()
+        assert self._server.redis.info()["run_id"] != before
+
+    def fail_over(self):
+        self._server.fail_over()
+
+    def migrate_slot(self):
+        assert self._server.migrate("tq:{m}:requests") > 0
+
+    def _send_guilty(self, action, deserved):
+        number = next(self._numbers)
+        handle = self._client.submit("m", h.request(number, action))
+        self._history.add("accepted", numbers=[number], deserves=deserved)
+        try:
+            result = handle.result(90)
+        except tensorq.TensorqError as error:
+            result = error
+        self._history.add("outcome", outcomes=[outcome(number, result)])
+
+    def _set_up(self):
+        scenario = self.scenario
+        open_server = {
+            "aof": lambda: servers.Server(appendonly="yes", appendfsync="always"),
+            "volatile": servers.Server,
+            "sentinel": servers.replicated,
+            "cluster": servers.cluster,
+        }
+        self._server = self.enter_context(open_server[scenario.server]())
+        url = self._server.url
+        if "drop_reply" in scenario.faults:
+            self._proxy = self.enter_context(Proxy(self._server.port))
+            url = self._proxy.url
+        self._fleet = self.enter_context(Fleet(self._folder, url))
+        self._history = self._fleet.history
+        if scenario.tensorflow:
+            command = [sys.executable, "-c", _EXPORT, self._fleet.model]
+            subprocess.run(command, env=environment(), check=True, capture_output=True)
+        self._workers = [self._launch() for _ in range(3)]
+        for worker in self._workers:
+            worker.ready()
+        self._client = self.enter_context(tensorq.Client(url))
+        shares = [("map", 0.4), ("map", 0.3), ("submit", 0.3)]
+        self._clients = [
+            self.enter_context(
+                Process.module(
+                    "tests.chaos.client",
+                    style,
+                    url,
+                    self._folder,
+                    place * 10**9,
+                    share * scenario.rate,
+                )
+            )
+            for place, (style, share) in enumerate(shares, start=1)
+        ]
+        self.callback(self._is_over.set)
+        threading.Thread(target=self._replace_the_dead, daemon=True).start()
+
+    def _launch(self):
+        # Steps are slow enough that a worker nearly always holds some requests, started and not.
+        flags = ("--lease", f"{LEASE}s", "--max-batch-size", 32, "--result-ttl", "30s")
+        return self._fleet.launch(*flags, **{"STEP_SECONDS": 0.012, **self.scenario.env})
+
+    def _replace_the_dead(self):
+        while not self._is_over.wait(0.05):
+            with self._replacing:
+                if not self._is_over.is_set():
+                    self._workers = [w if w.is_alive else self._launch() for w in self._workers]
+
+    def _await_health(self):
+        def done():
+            return self._client.status("m").counters.get("done", 0)
+
+        until(lambda: all(worker.is_alive and " ready " in worker.log for worker in self._workers))
+        before = done()
+        until(lambda: abs(done() - before) >= self.scenario.rate / 4)
+        nodes = getattr(self._server, "nodes", [self._server])
+        with suppress(psutil.NoSuchProcess):
+            self.memory.append(
+                {
+                    "worker": max(psutil.Process(w.pid).memory_info().rss for w in self._workers),
+                    "client": max(psutil.Process(c.pid).memory_info().rss for c in self._clients),
+                    "redis": max(node.redis.info("memory")["used_memory"] for node in nodes),
+                }
+            )

@@ -1,0 +1,68 @@
+import pytest
+
+from .checker import check
+from .history import answer
+
+
+def event(kind, pid=1, at=0.0, **fields):
+    return {"event": kind, "pid": pid, "at": at, **fields}
+
+
+def attempt(pid, at):
+    return [
+        event("started", pid, at, numbers=[7], asked=at, redis_ms=at * 1000),
+        event("ran", pid, at, numbers=[7]),
+    ]
+
+
+def seen(value, mark="a"):
+    return event("outcome", outcomes=[[7, value, mark]])
+
+
+ACCEPTED, SETTLED = event("accepted", numbers=[7]), event("settled", at=6.0, numbers=[7])
+GOOD = [ACCEPTED, *attempt(1, 1.0), SETTLED, seen(answer(7))]
+TWICE = [*GOOD, *attempt(2, 5.0)]
+
+
+@pytest.mark.parametrize(
+    ("history", "finding"),
+    [
+        ([ACCEPTED], "lost"),
+        ([ACCEPTED, seen("WaitTimeout")], "lost"),
+        ([ACCEPTED, seen("UnknownRequest")], "unknown"),
+        ([ACCEPTED, seen(answer(8))], "crossed"),
+        ([ACCEPTED, seen("WorkerLost")], "blamed"),
+        ([ACCEPTED, seen("ModelError")], "blamed"),
+        ([*GOOD, SETTLED], "settled_twice"),
+        ([*GOOD, seen(answer(7), "b")], "settled_twice"),
+        ([*GOOD, event("ran", numbers=[7])], "unexplained_reruns"),
+        (TWICE, "unexplained_reruns"),
+        ([*TWICE, event("died", at=2.0, victim=2)], "unexplained_reruns"),
+        ([*TWICE, event("died", at=9.0, victim=1)], "unexplained_reruns"),
+        ([*TWICE, event("stalled", at=0.1, victim=1, until=0.5)], "unexplained_reruns"),
+    ],
+)
+def test_a_bad_history_is_caught(history, finding):
+    assert list(check(history).violations()) == [finding]
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        GOOD,
+        [*TWICE, event("died", at=2.0, victim=1)],
+        [*TWICE, event("stalled", at=2.0, victim=1, until=8.0)],
+        [event("accepted", numbers=[7], deserves="WorkerLost"), seen("WorkerLost")],
+    ],
+)
+def test_a_good_history_passes(history):
+    assert check(history).violations() == {}
+
+
+def test_recovery_runs_from_the_kill_to_the_settle():
+    assert check([*TWICE, event("died", at=2.0, victim=1, by="kill")]).slowest_recovery == 4.0
+
+
+def test_lost_writes_excuse_reruns_but_not_wrong_answers():
+    assert check(TWICE).violations(redis_lost_writes=True) == {}
+    assert check([ACCEPTED, seen(0)]).violations(redis_lost_writes=True) == {"crossed": [7]}

@@ -1,0 +1,93 @@
+"""`tensorq worker`, writing a history, on a model that its requests can make misbehave.
+
+HISTORY names the folder. An empty model folder gives the NumPy model; a SavedModel is run for real.
+WITHOUT_OWNER_CHECK takes that check out of the scripts, to show that the checker notices.
+"""
+
+import ctypes
+import hashlib
+import os
+import signal
+import time
+
+from tensorq_broker import codec, scripts
+from tensorq_broker.consumer import Consumer
+from tensorq_cli.main import main
+from tensorq_worker import runtime
+from tensorq_worker.leases import Leases
+from tensorq_worker.model import StepError
+from tests.support.models import Function, spec
+
+from . import history as h
+
+history = h.History(os.environ["HISTORY"])
+real_prepare, real_start, real_settle = runtime.prepare, Leases.start, Consumer.settle
+
+
+class Watched:
+    def __init__(self, model):
+        self._model, self._is_broken = model, False
+
+    def __getattr__(self, name):
+        return getattr(self._model, name)
+
+    def run(self, signature, shares):
+        rows = [row for share in shares if share for row in share["x"].tolist()]
+        for _, action, ms in rows:
+            self._misbehave(action, ms)
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+        outputs = self._model.run(signature, shares)
+        history.add("ran", numbers=[row[0] for row in rows if row[0] >= h.FIRST_NUMBER])
+        return outputs
+
+    def _misbehave(self, action, ms):
+        self._is_broken |= action == h.BREAKS
+        if action == h.KILLS:
+            history.add("died", victim=os.getpid(), by="request")
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif action == h.RAISES or self._is_broken:
+            raise StepError("no such luck")
+        elif action == h.SLEEPS:
+            time.sleep(ms / 1000)
+        elif action == h.HOLDS_GIL:
+            ctypes.PyDLL(None).sleep(ms // 1000)
+
+
+def prepare(settings):
+    def load(path, model_settings):
+        if (path / "saved_model.pb").stat().st_size:
+            return Watched(real_prepare(settings)(path, model_settings))
+        inputs, outputs = {"x": spec(None, 3, dtype="int64")}, {"y": spec(None, dtype="int64")}
+        return Watched(Function(lambda x: {"y": h.answer(x[:, 0])}, inputs, outputs))
+
+    return load
+
+
+def numbers_of(entries):
+    return [int(codec.decode(entry.inputs)[""].flat[0]) for entry in entries]
+
+
+def start(self, entries, *arguments):
+    asked = time.time()
+    run, refused = real_start(self, entries, *arguments)
+    started = numbers_of(entry for entry in entries if entry not in refused)
+    history.add("started", numbers=started, asked=asked, redis_ms=run.started_at)
+    return run, refused
+
+
+def settle(self, outcomes, *arguments):
+    unsettled = real_settle(self, outcomes, *arguments)
+    history.add("settled", numbers=numbers_of(o.entry for o in outcomes if o not in unsettled))
+    return unsettled
+
+
+if __name__ == "__main__":
+    runtime.prepare, Leases.start, Consumer.settle = prepare, start, settle
+    if os.environ.get("WITHOUT_OWNER_CHECK"):
+        for script in (scripts.START, scripts.SETTLE):
+            everything = b"setmetatable({}, {__index = function() return 0 end})"
+            script.source = script.source.replace(
+                b"owned_by(stream, worker, first, last)", everything
+            )
+            script.sha = hashlib.sha1(script.source).hexdigest()
+    main()

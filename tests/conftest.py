@@ -1,0 +1,104 @@
+import secrets
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tensorq import Client
+from tensorq_worker import runtime
+from tensorq_worker.settings import Settings
+from tests.chaos.fleet import Fleet
+from tests.support.models import Function, serving, version_of
+from tests.support.servers import Server
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# These are bounded, and describe a model rather than a request.
+LASTING = (b":requests", b":requests:low", b":dead", b":model", b":stats", b":models")
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def redis(server):
+    return server.redis
+
+
+@pytest.fixture
+def namespace(redis):
+    """The test's own. Afterwards, all that is not an unanswered request must be due to expire."""
+    name = f"t{secrets.token_hex(4)}"
+    yield name
+    keys = list(redis.scan_iter(f"{name}:*", count=10_000))
+    leaked = [
+        key
+        for key in keys
+        if not key.endswith(LASTING)
+        and b":bulk:" not in key
+        and redis.ttl(key) == -1
+        and not (b":request:" in key and redis.hget(key, "state") in (b"queued", b"running"))
+    ]
+    if keys:
+        redis.delete(*keys)
+    assert not leaked
+
+
+@pytest.fixture
+def key(namespace):
+    return lambda suffix: f"{namespace}:{{m}}:{suffix}"
+
+
+@pytest.fixture
+def client(server, namespace):
+    with Client(server.url, namespace=namespace) as client:
+        yield client
+
+
+@pytest.fixture
+def serve(server, namespace):
+    """Serve a model as "m", on threads. Unless told otherwise, it merges with no probe."""
+    with ExitStack() as stack:
+
+        def serve(model=None, **settings):
+            settings = {"batching": "on", "warm_up": False, "grace": 5, **settings}
+            version = version_of(model or Function(), **settings)
+            return stack.enter_context(serving(server.url, namespace, version))
+
+        yield serve
+
+
+@pytest.fixture
+def fleet(server, namespace, tmp_path):
+    with Fleet(tmp_path, server.url, namespace) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def at(server, namespace):
+    """The flags that point a command at the test's Redis."""
+    return ("--url", server.url, "--namespace", namespace)
+
+
+@pytest.fixture(scope="session")
+def load():
+    """Load a SavedModel on some of 16 logical CPUs. TensorFlow must not be used before this."""
+    real = runtime.prepare(Settings(devices=tuple(f"cpu:{index}" for index in range(16))))
+
+    def load(path, settings=None, replicas=1):
+        return real(path, settings or Settings(), devices=real.keywords["devices"].first(replicas))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def tf(load):
+    import tensorflow
+
+    return tensorflow
