@@ -21,6 +21,7 @@ class Address:
     shown: str
     nodes: tuple[tuple[str, int], ...]  # The sentinels, or a cluster's seeds.
     service: str
+    tls_verify: bool
     options: dict[str, Any] = field(repr=False)  # For redis-py; may hold the password.
     sentinel_password: str | None = field(repr=False)
 
@@ -69,6 +70,7 @@ def _parse(url: str, tls_verify: bool) -> Address:
         shown=f"{parts.scheme}://{hosts}{parts.path}",
         nodes=nodes,
         service=service,
+        tls_verify=tls_verify,
         options=options,
         sentinel_password=sentinel_password,
     )

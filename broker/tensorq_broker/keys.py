@@ -25,8 +25,17 @@ def models_key(namespace: str) -> str:
     return f"{checked_name('namespace', namespace)}:models"
 
 
-def bulk_key(namespace: str, job: str) -> str:
-    return f"{checked_name('namespace', namespace)}:bulk:{checked_name('bulk job', job)}"
+class BulkKeys:
+    def __init__(self, namespace: str) -> None:
+        self._prefix = f"{checked_name('namespace', namespace)}:bulk:"
+        self.jobs = self._prefix + "jobs"
+        self.worker_seen = self._prefix + "worker-seen"
+
+    def job(self, job: str) -> str:
+        return f"{self._prefix}job:{checked_name('bulk job', job)}"
+
+    def lease(self, job: str, chunk: int) -> str:
+        return f"{self.job(job)}:lease:{chunk}"
 
 
 class Keys:

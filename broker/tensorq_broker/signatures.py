@@ -62,10 +62,11 @@ def dumps(signatures: Mapping[str, Signature]) -> str:
 
 
 def loads(text: bytes | str) -> dict[str, Signature]:
-    return {
-        name: Signature(_specs(fields["inputs"]), _specs(fields["outputs"]))
-        for name, fields in json.loads(text).items()
-    }
+    return {name: from_fields(fields) for name, fields in json.loads(text).items()}
+
+
+def from_fields(fields: dict[str, Any]) -> Signature:
+    return Signature(_specs(fields["inputs"]), _specs(fields["outputs"]))
 
 
 def _specs(specs: dict[str, Any]) -> dict[str, TensorSpec]:

@@ -18,6 +18,7 @@ class Heartbeat:
     devices: list[str]
     rows_per_replica: list[int]
     max_batch_size: int
+    merging: list[str]  # The signatures whose rows it has found independent.
     lease_ms: int
     step_started_at: int | None
 

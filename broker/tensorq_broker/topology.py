@@ -1,16 +1,18 @@
 """Finding the server that holds a key: a single Redis, a Sentinel's master, or a cluster's node."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
-from redis import ConnectionPool, Redis
+from redis import ConnectionPool, Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode, RedisCluster
 from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from .address import Address
-from .errors import Malformed
+from .errors import Unavailable
 
 SOCKET_TIMEOUT = 5.0
 
@@ -30,9 +32,7 @@ def open_topology(address: Address) -> Topology:
 
 
 def open_redis(address: Address) -> Redis:
-    """A plain redis-py client, for a library that needs one."""
-    if address.topology == "cluster":
-        raise Malformed(f"{address} is a cluster, and a single Redis is needed")
+    """A plain redis-py client, for a library that needs one. Not for a cluster."""
     options = _options(address)
     if address.topology == "single":
         return Redis.from_pool(ConnectionPool(**options))
@@ -42,6 +42,15 @@ def open_redis(address: Address) -> Redis:
     sentinel = Sentinel(address.nodes, sentinel_kwargs=for_sentinels)
     master: Redis = sentinel.master_for(address.service, **options)
     return master
+
+
+@contextmanager
+def translating(address: Address) -> Iterator[None]:
+    """For the errors of such a library."""
+    try:
+        yield
+    except RedisError as error:
+        raise Unavailable(f"cannot use Redis at {address}: {error}") from None
 
 
 def _options(address: Address) -> dict[str, Any]:

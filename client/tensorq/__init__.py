@@ -9,6 +9,7 @@ from tensorq_broker.status import Status
 from tensorq_broker.tensors import Ragged
 
 from ._async import AsyncClient, AsyncHandle
+from ._bulk_job import BulkJob, BulkStatus
 from ._errors import (
     BrokerUnavailable,
     Cancelled,
@@ -29,6 +30,8 @@ __all__ = [
     "AsyncClient",
     "AsyncHandle",
     "BrokerUnavailable",
+    "BulkJob",
+    "BulkStatus",
     "Cancelled",
     "Client",
     "Expired",

@@ -90,6 +90,10 @@ class Session:
         if self._finalizer.detach():
             self._begin()
 
+    def twin(self) -> "Session":
+        """Another to the same Redis, which can be closed by itself."""
+        return Session(self.address, self.namespace, self._policy, self.max_request_bytes)
+
     def close(self) -> None:
         with self._lock:
             self._finalizer()

@@ -1,8 +1,9 @@
 """The client for threads."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Literal, Self, overload
 
 from tensorq_broker.keys import Priority
@@ -10,10 +11,19 @@ from tensorq_broker.records import State
 from tensorq_broker.signatures import Signature
 from tensorq_broker.status import Status
 
+from ._bulk_job import BulkJob
 from ._channel import Channel
 from ._errors import RequestFailed
 from ._result import Result
-from ._session import LAST_CALL_SECONDS, BaseClient, BaseHandle, check_limits, map_ticket, silence
+from ._session import (
+    LAST_CALL_SECONDS,
+    BaseClient,
+    BaseHandle,
+    Session,
+    check_limits,
+    map_ticket,
+    silence,
+)
 from ._tickets import Ticket
 
 
@@ -126,10 +136,33 @@ class Client(BaseClient):
         """One request for each item, lazily, with the results in order. `timeout` is for each."""
         check_limits(timeout, max_in_flight)
         session = self._session
-        channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in)
-        tickets = (map_ticket(session, channel, item, terms) for item in inputs)
-        return _in_order(channel, tickets, max_in_flight, timeout, return_exceptions)
+        return map_in_order(
+            session, model, inputs, terms, max_in_flight, timeout, return_exceptions
+        )
+
+    def bulk(
+        self,
+        model: str,
+        source: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        key: str | None = None,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        header: bool | None = None,
+        decimal: str | None = None,
+        local: bool = False,
+        rq_url: str | None = None,
+    ) -> BulkJob:
+        """Begin or resume scoring a file into a Parquet data set. Needs the `bulk` extra."""
+        from ._bulk.job import begin
+        from ._bulk.planning import Order
+
+        paths = os.fspath(source), os.fspath(out)
+        order = Order(model, *paths, columns, key, signature, outputs, header, decimal)
+        return BulkJob(self._session, begin(self._session, order, local, rq_url), local)
 
     def describe(self, model: str) -> dict[str, Signature]:
         """The model's signatures by name, as its workers last published them."""
@@ -149,13 +182,17 @@ class Client(BaseClient):
         self.close()
 
 
-def _in_order(
-    channel: Channel,
-    tickets: Iterator[Ticket],
+def map_in_order(
+    session: Session,
+    model: str,
+    inputs: Iterable[object],
+    terms: bytes,
     max_in_flight: int,
     timeout: float | None,
     return_exceptions: bool,
 ) -> Generator[Result | RequestFailed, None, None]:
+    channel = session.channel(model)
+    tickets = (map_ticket(session, channel, item, terms) for item in inputs)
     window: deque[Ticket] = deque()
     try:
         while (ticket := next(tickets, None)) or window:

@@ -1,0 +1,110 @@
+""".npy and .npz. An array's first axis is the rows."""
+
+import io
+import math
+import struct
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorq_broker.errors import Malformed
+from tensorq_broker.tensors import Array
+
+from .plan import Chunk, even_chunks
+from .table import Block, File
+
+
+class _Stored:
+    """One array, which begins at the file's present position."""
+
+    def __init__(self, file: File) -> None:
+        try:
+            is_first = np.lib.format.read_magic(file) == (1, 0)
+            read = (
+                np.lib.format.read_array_header_1_0
+                if is_first
+                else np.lib.format.read_array_header_2_0
+            )
+            self.shape, self._is_fortran, self.dtype = read(file)
+        except ValueError as error:
+            raise Malformed(f"it is no NumPy file: {error}") from None
+        if self.dtype.hasobject:
+            raise Malformed(
+                "it holds pickled objects, which are never loaded; save numbers or text"
+            )
+        if not self.shape:
+            raise Malformed("it holds a scalar, which has no rows")
+        self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._file, self._start = file, file.tell()
+
+    def read(self, first: int, rows: int) -> Array:
+        if not self._is_fortran:
+            data = self._bytes(first * self.row_bytes, rows * self.row_bytes)
+            return np.frombuffer(data, self.dtype).reshape(rows, *self.shape[1:])
+        size, runs = self.dtype.itemsize, range(math.prod(self.shape[1:]))
+        data = b"".join(
+            self._bytes((run * self.shape[0] + first) * size, rows * size) for run in runs
+        )
+        return np.frombuffer(data, self.dtype).reshape(rows, *self.shape[1:], order="F")
+
+    def _bytes(self, offset: int, count: int) -> bytes:
+        self._file.seek(self._start + offset)
+        data = self._file.read(count)
+        if len(data) < count:
+            raise Malformed("it is cut short")
+        return data
+
+
+class NumpyTable:
+    """The columns are an archive's arrays, or a structured array's fields, or the one array."""
+
+    def __init__(self, file: File, _: object) -> None:
+        self.dialect: dict[str, Any] = {}
+        is_archive = file.read(2) == b"PK"
+        file.seek(0)
+        arrays = _members(file) if is_archive else {"array": _Stored(file)}
+        self._columns = {
+            field or name: (array, field)
+            for name, array in arrays.items()
+            for field in array.dtype.names or [None]
+        }
+        self.names = list(self._columns)
+        self._arrays = arrays
+
+    def chunks(self) -> list[Chunk]:
+        lengths = {name: array.shape[0] for name, array in self._arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise Malformed(f"its arrays must have one number of rows, and have {lengths}")
+        rows = max(lengths.values())
+        for array in self._arrays.values() if rows else ():
+            array.read(rows - 1, 1)  # Finds a file that is cut short, before any work is done.
+        return even_chunks(rows, sum(array.row_bytes for array in self._arrays.values()))
+
+    def read(self, chunk: Chunk, dtypes: Mapping[str, str], key: str | None) -> Block:
+        wanted = {name: self._columns[name] for name in (*dtypes, *filter(None, [key]))}
+        arrays = {array for array, _ in wanted.values()}
+        read = {array: array.read(chunk.first_row, chunk.rows) for array in arrays}
+        columns = {n: read[a][field] if field else read[a] for n, (a, field) in wanted.items()}
+        block = Block({name: columns[name] for name in dtypes})
+        if key:
+            if columns[key].ndim != 1:
+                raise Malformed(f"the key {key!r} must have one value in each row")
+            block.keys = pa.array(columns[key].astype(columns[key].dtype.newbyteorder("=")))
+        return block
+
+
+def _members(file: File) -> dict[str, _Stored]:
+    archive, members = zipfile.ZipFile(file), {}
+    for info in archive.infolist():
+        if info.compress_type == zipfile.ZIP_STORED:
+            # Read in place, since zipfile seeks by reading all that lies between.
+            file.seek(info.header_offset + 26)
+            file.seek(sum(struct.unpack("<HH", file.read(4))), io.SEEK_CUR)
+            member = file
+        else:
+            member = archive.open(info)
+        members[info.filename.removesuffix(".npy")] = _Stored(member)
+    return members

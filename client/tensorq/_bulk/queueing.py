@@ -1,0 +1,90 @@
+"""Chunks as RQ jobs. Nothing is pickled, and a job can name nothing to run but our function."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgpack
+import rq
+import rq.job
+
+from tensorq_broker.address import Address
+from tensorq_broker.errors import Malformed
+from tensorq_broker.topology import open_redis, translating
+
+JOB_FUNCTION = "tensorq.bulk.score_chunk"
+
+
+class _Msgpack:
+    dumps, loads = staticmethod(msgpack.packb), staticmethod(msgpack.unpackb)
+
+
+class ChunkQueue:
+    def __init__(self, address: Address, namespace: str) -> None:
+        if address.topology == "cluster":
+            raise Malformed(
+                "RQ cannot use Redis Cluster; give it a single Redis with --rq-url or "
+                "TENSORQ_RQ_URL, or run the job with --local"
+            )
+        self._address = address
+        # A client of its own: RQ's worker changes its pool's timeouts.
+        self._queue = rq.Queue(f"{namespace}-bulk", open_redis(address), serializer=_Msgpack)
+
+    def add(self, job: str, chunks: Iterable[int], at_front: bool = False) -> None:
+        prepared = [
+            rq.Queue.prepare_data(
+                JOB_FUNCTION,
+                args=(job, index),
+                job_id=f"{job}-{index}-{secrets.token_hex(4)}",
+                timeout=-1,
+                result_ttl=0,
+                failure_ttl=3600,
+                at_front=at_front,
+            )
+            for index in chunks
+        ]
+        with translating(self._address):
+            self._queue.enqueue_many(prepared)
+
+    def waiting(self, job: str) -> set[int]:
+        with translating(self._address):
+            ids = self._queue.get_job_ids()
+        return {int(each.split("-")[1]) for each in ids if each.startswith(f"{job}-")}
+
+    def work(self, run: Callable[[str, int], None], should_stop: Callable[[], bool]) -> None:
+        """Run chunks in this process, until `should_stop()` or until Redis goes away."""
+
+        class Job(rq.job.Job):
+            success_callback = failure_callback = stopped_callback = None
+
+            @property
+            def func(self) -> Callable[[str, int], None]:
+                if self.func_name != JOB_FUNCTION:
+                    raise Malformed(f"a bulk worker runs only {JOB_FUNCTION}")
+                return run
+
+            def send_webhooks(self, *_: object, **__: object) -> None:
+                """A job names nothing for this worker to call."""
+
+        class Worker(rq.SimpleWorker):
+            def dequeue_job_and_maintain_ttl(self, *_: object, **__: object) -> Any:
+                taken = None
+                while taken is None and not should_stop():
+                    taken = super().dequeue_job_and_maintain_ttl(timeout=1, max_idle_time=1)
+                return taken
+
+            def _install_signal_handlers(self) -> None:
+                """RQ's take a second SIGTERM for an order to stop cold."""
+
+            def subscribe(self) -> None:
+                """RQ's command channel is not needed, and its thread can delay an exit by 60 s."""
+
+            def unsubscribe(self) -> None:
+                """Nothing was subscribed."""
+
+        connection = self._queue.connection
+        with translating(self._address):
+            worker = Worker(
+                [self._queue.name], connection=connection, serializer=_Msgpack, job_class=Job
+            )
+            worker.work(logging_level="WARNING")

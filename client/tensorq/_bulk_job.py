@@ -1,0 +1,62 @@
+"""A bulk job, as its caller sees it."""
+
+import time
+from dataclasses import dataclass
+
+from tensorq_broker.bulk_store import BulkState
+
+from ._errors import WaitTimeout
+from ._session import Session
+
+
+@dataclass(frozen=True)
+class BulkStatus:
+    id: str
+    model: str
+    source: str
+    out: str
+    state: BulkState
+    rows: int
+    rows_done: int  # Those in finished parts, with or without an error.
+    rows_failed: int
+    message: str  # Why the job failed.
+
+
+class BulkJob:
+    def __init__(self, session: Session, id: str, local: bool = False) -> None:
+        self.id = id
+        self._session = session
+        self._local = local
+
+    def status(self) -> BulkStatus:
+        from ._bulk import job
+
+        return job.status_of(self._session, self.id)
+
+    def wait(self, timeout: float | None = None) -> BulkStatus:
+        """Wait until the job is no longer running. A local job runs inside this call."""
+        from ._bulk import job
+
+        began = time.monotonic()
+
+        def is_late() -> bool:
+            return timeout is not None and time.monotonic() - began >= timeout
+
+        if self._local:
+            job.run_here(self._session, self.id, is_late)
+        while (status := self.status()).state == "running":
+            if is_late():
+                raise WaitTimeout(
+                    f"bulk job {self.id} has done {status.rows_done} of {status.rows} rows"
+                )
+            time.sleep(0.1)
+        return status
+
+    def cancel(self) -> bool:
+        """Returns whether the job is now cancelled. Its parts stay, so it can be resumed."""
+        from ._bulk import job
+
+        return job.cancel(self._session, self.id)
+
+    def __repr__(self) -> str:
+        return f"<BulkJob {self.id}>"
