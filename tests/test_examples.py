@@ -18,7 +18,8 @@ def trained(tf, tmp_path_factory):
     path = str(tmp_path_factory.mktemp("lenet") / "m")
     lenet.train(path, epochs=1)
     images, labels = (part[:200] for part in lenet.digits()[1])
-    direct = tf.saved_model.load(path).serve(images)["scores"].numpy()
+    loaded = tf.saved_model.load(path)
+    direct = loaded.serve(images)["scores"].numpy()
     assert np.mean(direct.argmax(axis=1) == labels) > 0.8
     return path, images, direct
 

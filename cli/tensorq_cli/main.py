@@ -12,11 +12,11 @@ from tensorq_broker.errors import Malformed, Refused, Unavailable, printable
 from tensorq_worker.model import LoadError
 from tensorq_worker.settings import SettingError
 
-from . import models, requests, serving, status, upkeep
+from . import bulk, models, requests, serving, status, tuning, upkeep
 
 _EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingError, OSError)
 _EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker`"}
-_EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`"}
+_EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`", "tomlkit": "`worker`"}
 
 
 def _group(help: str) -> typer.Typer:
@@ -31,6 +31,7 @@ app.command()(serving.worker)
 app.command()(serving.dev)
 app.command()(requests.predict)
 app.command()(models.check)
+app.command()(tuning.tune)
 app.command()(status.status)
 app.command()(requests.show)
 app.command()(upkeep.purge)
@@ -41,6 +42,11 @@ dead.command("list")(upkeep.list_dead)
 dead.command("replay")(upkeep.replay_dead)
 dead.command("purge")(upkeep.purge_dead)
 app.add_typer(dead, name="dead")
+
+jobs = _group("Whole data sets, scored at low priority.")
+for command in (bulk.run, bulk.worker, bulk.status, bulk.cancel):
+    jobs.command()(command)
+app.add_typer(jobs, name="bulk")
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,13 +11,13 @@ from tensorq import Signature, TensorSpec
 from .options import AsJson, with_settings
 from .output import print_json, say
 
-_Path = Annotated[
+ModelPath = Annotated[
     str, typer.Argument(metavar="PATH", help="A SavedModel, or a folder of numbered versions.")
 ]
 
 
 @with_settings(["max_batch_size", "batching", "devices", "onednn", "xla", "batch_sizes"])
-def check(path: _Path, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
+def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
     """Load and run a model with no Redis, and say how it will be batched."""
     from tensorq_worker import log, runtime
     from tensorq_worker.endpoint import describe

@@ -12,6 +12,7 @@ from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
     Progress,
+    ProgressColumn,
     TextColumn,
     TimeRemainingColumn,
 )
@@ -44,11 +45,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return built
 
 
-def progress() -> Progress:
+def progress(*more: ProgressColumn) -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
+        *more,
         TimeRemainingColumn(),
         console=Console(stderr=True),
     )

@@ -1,6 +1,5 @@
 """`predict` and `show`: one request at a time."""
 
-import zipfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +10,10 @@ from tensorq import UnknownRequest
 from tensorq_broker import codec, json_codec
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.signatures import format_shape
-from tensorq_broker.tensors import BARE, DTYPE_NAMES, Ragged, Tensor, Tensors, as_tensors
+from tensorq_broker.tensors import BARE, DTYPE_NAMES, Ragged, Tensor
 from tensorq_worker.settings import parse_duration
 
+from .input_files import read_inputs
 from .options import AsJson, Connection, Model, with_connection
 from .output import console, moment, print_json, table
 
@@ -31,7 +31,7 @@ def predict(
     connection: Connection,
 ) -> None:
     """Send one request, and print its outputs as JSON."""
-    seconds, tensors = parse_duration(timeout, "--timeout"), _read(file)
+    seconds, tensors = parse_duration(timeout, "--timeout"), read_inputs(file)
     with connection.client() as client:
         result = client.predict(
             model,
@@ -80,28 +80,6 @@ def show(
     for side, named in summaries.items():
         rows += [(f"{side[:-1]} {name}", _line(summary)) for name, summary in named.items()]
     console().print(table(["", ""], [("id", request_id), *rows]))
-
-
-def _read(file: Path) -> Tensors:
-    suffix = file.suffix.lower()
-    if suffix not in (".npy", ".npz", ".json"):
-        raise Malformed(f"{file} must be a .npy, .npz or .json file")
-    if file.stat().st_size > 8 * codec.MAX_REQUEST_BYTES:
-        raise Malformed(f"{file} is too large for one request; use `tensorq bulk run`")
-    try:
-        if suffix == ".json":
-            return json_codec.decode(file.read_bytes())
-        loaded = np.load(file, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return as_tensors(loaded)
-        return as_tensors(loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded))
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        cause = (
-            "it is no plain NumPy file, and pickles are never loaded"
-            if "pickle" in str(error)
-            else error
-        )
-        raise Malformed(f"cannot read {file}: {cause}") from None
 
 
 def _summary(tensor: Tensor) -> dict[str, Any]:

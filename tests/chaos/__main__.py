@@ -35,7 +35,8 @@ def play(scenario, seed):
     if report.slowest_recovery > LEASE + 2:
         problems["slowest_recovery"] = report.slowest_recovery
     print(
-        f"{scenario.name}: {report.requests:,} requests, {run.fired.total()} faults {dict(run.fired)}"
+        f"{scenario.name}: {report.requests:,} requests, {run.fired.total()} faults",
+        dict(run.fired),
     )
     print("  " + ", ".join(f"{name} {len(getattr(report, name))}" for name in FINDINGS))
     print(f"  reruns {report.reruns}, reported unknown {report.unknown}", end="")

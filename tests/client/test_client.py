@@ -202,10 +202,12 @@ import os, sys, threading, tensorq
 client = tensorq.Client(sys.argv[1], namespace=sys.argv[2])
 handle = client.submit("m", [[1]])
 def work(first):
-    return all(client.predict("m", [[n]])["y"].item() == 2 * n + 1 for n in range(first, first + 50))
+    return all(client.predict("m", [[n]])["y"] == 2 * n + 1 for n in range(first, first + 50))
 busy = threading.Thread(target=work, args=(0,)); busy.start()
-children = [os.fork() or sys.exit(not (work(100 * n) and handle.result()["y"] == 3)) for n in (1, 2, 3)]
-assert [os.waitpid(child, 0)[1] for child in children] == [0, 0, 0] and work(900)
+def child(first):
+    sys.exit(not (work(first) and handle.result()["y"] == 3))
+children = [os.fork() or child(100 * n) for n in (1, 2, 3)]
+assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0] and work(900)
 assert not {"tensorflow", "tensorq_worker", "rq", "pyarrow"} & sys.modules.keys()
 """
 

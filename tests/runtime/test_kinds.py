@@ -141,6 +141,35 @@ def test_ragged_rows_are_split_and_rejoined(tf, export, client, serve_path):
     assert client.predict("m", words)["lengths"].tolist() == [[1], [], [2, 3], [], [], [4]]
 
 
+def test_ragged_inputs_are_told_from_a_list_of_dense_ones(tf, export, load):
+    ragged, dense = tf.RaggedTensorSpec([None, None], tf.int64, 1), tf.TensorSpec([None], tf.int64)
+    both = load(
+        export(
+            lambda x: {"y": tf.reduce_sum(x[0], 1) + tf.reduce_max(x[1].to_tensor(), 1)},
+            [ragged] * 2,
+        )
+    )
+    plain = load(export(lambda x: {"y": x[0] + x[1]}, [dense] * 2))
+    kinds = [
+        {n: s.ragged for n, s in m.signatures["serving_default"].inputs.items()}
+        for m in (both, plain)
+    ]
+    assert kinds == [{"x": True, "x_2": True}, {"x": False, "x_1": False}]
+
+
+def test_keras_3_with_a_vocabulary_and_dropout(tf, tmp_path, client, serve_path):
+    import keras
+
+    text = keras.Input((), dtype="string", name="text")
+    ids = keras.layers.TextVectorization(vocabulary=["cat", "dog"], output_sequence_length=3)(text)
+    model = keras.Model(text, {"y": keras.layers.Dropout(0.5)(keras.layers.Embedding(4, 2)(ids))})
+    model.export(tmp_path / "m", verbose=False)
+    results = together(client, serve_path, tmp_path / "m", ["cat", "dog cat", "bird"], 2)
+    direct = model(tf.constant(["cat", "dog cat", "bird"]))["y"]
+    np.testing.assert_allclose([result["y"] for result in results], direct, atol=1e-6)
+    assert results[0].info.batch_rows == 3
+
+
 def test_each_replica_runs_on_its_own_device(tf, export, load):
     module = tf.Module()
     module.v = tf.Variable(1.0)
@@ -191,7 +220,7 @@ def test_tf1_with_a_table_an_asset_and_a_pinned_device(
 @pytest.mark.parametrize("loader", ["object", "graph"])
 def test_errors_keep_their_cause_and_their_kind(tf, export, tmp_path, load, loader):
     def function(x):
-        return {"y": tf.zeros([tf.strings.to_number(x[0], tf.int64)])}
+        return {"y": tf.fill([tf.strings.to_number(x[0], tf.int64)], 1.0)}
 
     def build(v1):
         x = v1.placeholder(tf.string, [None])

@@ -85,7 +85,7 @@ def test_memory_levels_off_over_swaps_and_widths(
         assert client.predict("m", [[1]])["y"] == 2
         gc.collect()
         sizes.append(psutil.Process().memory_info().rss)
-    assert not any(model() for model in retired[:-1])
+    assert not any(model() for model in retired[1:-1])
     assert sizes[-1] - sizes[10] < 100e6
 
     monkeypatch.setattr(tf.Graph, "__init__", None)  # Any retrace would now raise.

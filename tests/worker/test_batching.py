@@ -125,10 +125,10 @@ def test_live_requests_overtake_a_low_priority_backlog(serve, client):
     seen = []
     model = Gated(function=lambda x: seen.append(x[0, 0]) or {"y": x})
     low = [client.submit("m", column(100, 40), priority="low") for _ in range(5)]
-    serve(model, max_batch_size=4)
+    handoff = serve(model, max_batch_size=4).service._handoff
     assert model.entered.wait(30)
     live = client.submit("m", column(0, 4))
-    until(lambda: client.status("m").running == 2)
+    until(lambda: handoff.wait_for_room("normal", 0) == (0, 0))
     model.gate.set()
     assert all(handle.result(30) for handle in (live, *low))
     assert seen.index(0) <= 3

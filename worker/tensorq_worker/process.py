@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from tensorq_broker.keys import Keys
 from tensorq_broker.link import Link
 
 from . import log
-from .model import LoadError
+from .model import LoadError, Model
 from .service import Service
 from .settings import Settings, resolve
 from .sources import Source
@@ -63,7 +64,7 @@ def serve(
         if service.settings.reload_interval:
             threading.Thread(target=_reload, args=(library, service), daemon=True).start()
 
-    _settle_heap()
+    settle_heap()
     signals.is_serving = True
     watchdog = _Watchdog(max(each.step_timeout for each in settings.values()))
     try:
@@ -129,7 +130,7 @@ def _check_server(link: Link, keys: Keys) -> None:
             log.warning("eviction", model=keys.name, found=eviction.found, remedy=eviction.remedy)
 
 
-def _settle_heap() -> None:
+def settle_heap() -> None:
     """Free retired graphs, which are cycles, and spare later collections TensorFlow's objects."""
     gc.unfreeze()
     gc.collect()
@@ -138,17 +139,14 @@ def _settle_heap() -> None:
 
 
 def _reload(library: Versions, service: Service) -> None:
-    has_retired = False
+    retired: weakref.WeakSet[Model] = weakref.WeakSet()
     while True:
         time.sleep(service.settings.reload_interval)
-        if has_retired:
-            _settle_heap()
         try:
-            version = library.better()
+            if version := library.better():
+                retired.add(service.version.model)
+                service.swap(version)
         except Exception as error:  # The version that is served is still good.
             log.failure("load_failed", error, expected=(), model=service.name)
-            version = None
-        has_retired = version is not None
-        if version is not None:
-            service.swap(version)
-        del version
+        if retired:
+            settle_heap()

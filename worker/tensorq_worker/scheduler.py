@@ -75,7 +75,7 @@ class Scheduler:
         """The batch that is due, if any."""
         for priority in PRIORITIES:
             groups = self._groups[priority]
-            due = [key for key in groups if self._due_at(priority, key) <= now]
+            due = [key for key, at in self._due_times(priority) if at <= now]
             if due:
                 key = min(due, key=lambda key: groups[key].jobs[0].entry.arrival_ms)
                 if only_full and groups[key].load < self._policy.max_rows:
@@ -90,7 +90,7 @@ class Scheduler:
     def next_due(self) -> float:
         """When `take` may next give a batch, if nothing is added."""
         priorities = PRIORITIES[:1] if self._awaits_fetch("normal") else PRIORITIES
-        times = (self._due_at(p, key) for p in priorities for key in self._groups[p])
+        times = (at for priority in priorities for _, at in self._due_times(priority))
         return min(times, default=math.inf)
 
     def note_step_ended(self, now: float) -> None:
@@ -109,18 +109,22 @@ class Scheduler:
     def _awaits_fetch(self, priority: Priority) -> bool:
         return self.is_fetching[priority] and not self.is_flushing
 
+    def _due_times(self, priority: Priority) -> list[tuple[Hashable, float]]:
+        groups = self._groups[priority]
+        if groups and (self.is_flushing or not self.room(priority)[0]):
+            return [(key, -math.inf) for key in groups]  # Nothing more can join them.
+        return [(key, self._due_at(priority, key)) for key in groups]
+
     def _due_at(self, priority: Priority, key: Hashable) -> float:
         policy, group = self._policy, self._groups[priority][key]
-        load = group.load
-        if priority == "normal" and key in self._groups["low"]:
-            load += self._groups["low"][key].load
-        is_full = load >= policy.max_rows and (
-            group.load >= policy.max_rows or not self._awaits_fetch(priority)
-        )
-        if is_full or self.is_flushing or not self.room(priority)[0]:
+        if group.load >= policy.max_rows:
             return -math.inf
         if self._awaits_fetch(priority):
             return math.inf
+        low = self._groups["low"].get(key) if priority == "normal" else None
+        load = group.load + (low.load if low else 0)
+        if load >= policy.max_rows:
+            return -math.inf
         arrival = group.jobs[0].entry.arrival_ms / 1000
         if policy.timeout is not None:
             return arrival + policy.timeout if policy.timeout else -math.inf

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import fsspec
 
 from tensorq_broker.keys import checked_name, is_name
-from tensorq_broker.locations import shown
+from tensorq_broker.locations import shown, stamp
 
 from .model import LoadError
 from .settings import CONFIG_FILE, parse_config
@@ -95,9 +95,8 @@ class Source:
     def listing(self, candidate: Candidate) -> Listing:
         """Changes whenever one of the version's files does."""
         files = self._call("find", candidate.path, detail=True)
-        stamps = ("mtime", "ETag", "etag", "updated")
         return frozenset(
-            (path, info["size"], str(next((info[key] for key in stamps if key in info), "")))
+            (path, info["size"], stamp(info))
             for path, info in files.items()
             if re.match(r"/(saved_model\.pb|variables/|assets)", path.removeprefix(candidate.path))
         )

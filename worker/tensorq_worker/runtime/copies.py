@@ -51,11 +51,12 @@ class GraphCopy:
 
     def __init__(self, meta: MetaGraph, device: str, config: tf.compat.v1.ConfigProto) -> None:
         for node in meta.graph.all_nodes():
-            node.device = ""
+            # A table that is named in several places must be on one device in all of them.
+            node.device = "/device:CPU:0" if "HashTable" in node.op else ""
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         weakref.finalize(self, self._session.close)
         with self._session.graph.as_default(), tf.device(device):
-            meta.loader.load(self._session, meta.tags, clear_devices=True)
+            meta.loader.load(self._session, meta.tags)
 
     def bind(self, name: str, wiring: Wiring) -> Call:
         session = self._session

@@ -57,6 +57,22 @@ class Graph:
                 needed += self._functions[name].node_def
         return [node for node in needed if node.op not in self._functions]
 
+    def readers_of(self, tensor: str) -> Iterator[Any]:
+        """The nodes that read an input, through any calls and identities."""
+        pending = [(list(self.nodes.values()), node_name(tensor))]
+        for nodes, name in pending:  # Grows as it goes.
+            for node in nodes:
+                for place in (i for i, each in enumerate(node.input) if each.split(":")[0] == name):
+                    if node.op.endswith("PartitionedCall"):
+                        function = self._functions[node.attr["f"].func.name]
+                        pending.append(
+                            (function.node_def, function.signature.input_arg[place].name)
+                        )
+                    elif node.op == "Identity":
+                        pending.append((nodes, node.name))
+                    else:
+                        yield node
+
     def _callees(self, node: Any) -> set[str]:
         names = {node.op}
         for value in node.attr.values():

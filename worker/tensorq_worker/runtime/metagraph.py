@@ -74,8 +74,9 @@ class MetaGraph:
 
     def _read(self, name: str, definition: Any) -> None:
         try:
-            inputs = self._pair_ragged(dict(self._ports("input", definition.inputs)))
+            inputs = dict(self._ports("input", definition.inputs))
             outputs = dict(self._ports("output", definition.outputs))
+            inputs = self._pair_ragged(inputs, any(len(ports) > 1 for ports in outputs.values()))
             wiring = Wiring(
                 Signature(_specs(inputs), _specs(outputs)),
                 [port for ports in inputs.values() for port in ports],
@@ -131,35 +132,45 @@ class MetaGraph:
             return _as_shape(node.attr["shape"].shape) or None
         return None
 
-    def _pair_ragged(self, inputs: dict[str, list[Port]]) -> dict[str, list[Port]]:
-        """A ragged input `x` is exported as plain `x` and `x_1`. Only the functions say so."""
-        ragged = set(self._ragged_arguments())
+    def _pair_ragged(
+        self, inputs: dict[str, list[Port]], gives_ragged: bool
+    ) -> dict[str, list[Port]]:
+        """A ragged input `x` is exported as plain `x` and `x_1`, with nothing to say so."""
         for key in sorted(inputs, key=_numbered):
             stem, number = _numbered(key)
             partner = next((k for k in (f"{key}_1", f"{stem}_{number + 1}") if k in inputs), None)
-            if key in inputs and partner:
-                (values, *_), (splits, *_) = inputs[key], inputs[partner]
-                is_splits = splits.shape == (None,) and splits.dtype in (tf.int32, tf.int64)
-                if is_splits and (values.dtype, values.shape, splits.dtype) in ragged:
-                    inputs[key] += inputs.pop(partner)
+            if (
+                key in inputs
+                and partner
+                and self._is_pair(inputs[key][0], inputs[partner][0], gives_ragged)
+            ):
+                inputs[key] += inputs.pop(partner)
         return inputs
 
-    def _ragged_arguments(self) -> Iterator[tuple[tf.DType, Shape | None, tf.DType]]:
-        functions = self.proto.object_graph_def.concrete_functions.values()
-        pending = [function.canonicalized_input_signature for function in functions]
-        for value in pending:  # Grows as it goes.
-            pending += (*value.tuple_value.values, *value.list_value.values)
-            pending += value.dict_value.fields.values()
-            pending += (pair.value for pair in value.named_tuple_value.values)
-            if value.type_spec_value.type_spec_class == _RAGGED_SPEC:
-                shape, dtype, rank, splits = value.type_spec_value.type_state.tuple_value.values
-                whole = _as_shape(shape.tensor_shape_value)
-                if rank.int64_value == 1:
-                    dtypes = (
-                        tf.as_dtype(dtype.tensor_dtype_value),
-                        tf.as_dtype(splits.tensor_dtype_value),
-                    )
-                    yield dtypes[0], whole and (None, *whole[2:]), dtypes[1]
+    def _is_pair(self, values: Port, splits: Port, gives_ragged: bool) -> bool:
+        """Whether the graph uses `splits` as row splits, or a saved function takes such a pair."""
+        if splits.shape != (None,) or splits.dtype not in (tf.int32, tf.int64) or not values.shape:
+            return False
+        readers = [f"{node.name} {node.op}" for node in self.graph.readers_of(splits.tensor)]
+        if not readers and gives_ragged:
+            return True
+        is_read_as_splits = any(re.search(r"Ragged(?!From|Range)", reader) for reader in readers)
+        return is_read_as_splits or (values.dtype, values.shape) in _ragged_arguments(self.proto)
+
+
+def _ragged_arguments(meta_graph: Any) -> Iterator[tuple[tf.DType, Shape | None]]:
+    """The dtype and shape of the values, for each ragged argument of a saved function."""
+    functions = meta_graph.object_graph_def.concrete_functions.values()
+    pending = [function.canonicalized_input_signature for function in functions]
+    for value in pending:  # Grows as it goes.
+        pending += (*value.tuple_value.values, *value.list_value.values)
+        pending += value.dict_value.fields.values()
+        pending += (pair.value for pair in value.named_tuple_value.values)
+        if value.type_spec_value.type_spec_class == _RAGGED_SPEC:
+            shape, dtype, rank, _ = value.type_spec_value.type_state.tuple_value.values
+            whole = _as_shape(shape.tensor_shape_value)
+            if rank.int64_value == 1:
+                yield tf.as_dtype(dtype.tensor_dtype_value), whole and (None, *whole[2:])
 
 
 def _choose(graphs: Any) -> Any:

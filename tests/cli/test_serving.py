@@ -1,0 +1,181 @@
+"""The commands that load a model."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorq
+from tensorq import Client
+from tensorq_worker.tuning.search import DEFAULT_ENGINE, Measure, choose
+from tests.support.processes import Process, environment
+from tests.support.processes import tensorq as command
+from tests.support.servers import ROOT, free_port
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def model(tf, tmp_path):
+    import keras
+
+    inputs = keras.Input((2,), name="x")
+    layer = keras.layers.Dense(1, kernel_initializer="ones")
+    keras.Model(inputs, {"y": layer(inputs)}).export(tmp_path / "m/1", verbose=False)
+    return tmp_path / "m"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["worker", "nowhere"], "nowhere does not exist"),
+        (["worker", "model.keras"], ".export('my_model/1')"),
+        (["check", "model.h5"], ".export('my_model/1')"),
+        (["worker"], "TENSORQ_MODELS"),
+        (["worker", "m=x", "--lease", "15"], "--lease is '15'; it must be a duration"),
+        (["worker", "{model}", "--url", "redis://:hunter2@127.0.0.1:{port}"], "cannot reach Redis"),
+        (["worker", "{model}", "--url", "{url}", "--devices", "gpu:9"], "asks for gpu:9"),
+        (["worker", "{model}", "--url", "{url}"], "holds no graph"),
+        (["status", "--url", "redis://:hunter2@127.0.0.1:{port}"], "cannot reach Redis"),
+        (["predict", "m", "nothing.npy"], "nothing.npy"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, fleet, server):
+    known = {"model": fleet.model, "port": free_port(), "url": server.url}
+    done = command(*(argument.format(**known) for argument in arguments))
+    (line,) = (line for line in done.stderr.splitlines() if " info " not in line)
+    assert (done.returncode, cause in line, "hunter2" in line) == (1, True, False)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(fleet, client):
+    (fleet.model / "tensorq.toml").write_text('max_batch_size = 3\nlease = "3s"\nresult_ttl = "3s"')
+    fleet.worker("--max-batch-size", 1, TENSORQ_MAX_BATCH_SIZE=2, TENSORQ_LEASE="2s")
+    (worker,) = client.status("m").workers
+    assert (worker.max_batch_size, worker.lease_ms) == (1, 2000)
+
+
+def test_check_prints_a_call_that_works(model, server, namespace, at, monkeypatch):
+    text = command("check", model).stdout
+    assert "x: float32 (?, 2)" in text
+    assert "requests merge" in text
+    with Process.module("tensorq_cli", "worker", model, "--devices", "cpu:0,cpu:1", *at).ready():
+        monkeypatch.setattr(tensorq, "Client", lambda: Client(server.url, namespace=namespace))
+        scope = {}
+        exec(text.partition("To call it:")[2], scope)
+    assert scope["result"]["y"].tolist() == [[0]]
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_dev_serves_and_takes_its_server_with_it(model, embedded):
+    port = free_port()
+    env = {"PATH": Path(sys.executable).parent} if embedded else {}
+    with Process.module("tensorq_cli", "dev", model, "--port", port, env=env) as dev:
+        try:
+            assert ("fakeredis" in dev.ready().log, "keeps nothing" in dev.log) == (embedded, True)
+            with Client(f"redis://127.0.0.1:{port}") as client:
+                assert [r["y"].item() for r in client.map("m", ([n, 1] for n in range(50)))] == [
+                    *range(1, 51)
+                ]
+                assert client.submit("m", [1, 2], id="a").result(30)["y"] == 3
+                with pytest.raises(tensorq.InvalidInput):
+                    client.predict("m", [1])
+                assert client.status("m").counters["done"] == 51
+        finally:
+            assert dev.stop() == 0, dev.log
+    assert "cannot reach" in command("status", "--url", f"redis://127.0.0.1:{port}").stderr
+
+
+def test_tune_writes_its_choice_and_keeps_the_rest(model):
+    (model / "tensorq.toml").write_text('# mine\nlease = "9s"\nmax_batch_size = 3\n')
+    report = json.loads(command("tune", model, "--write", "--json").stdout)
+    text = (model / "tensorq.toml").read_text()
+    assert (tomllib.loads(text), text[:6]) == (report["chosen"] | {"lease": "9s"}, "# mine")
+    assert {m["engine"]["xla"] for m in report["measures"]} == {False, True}
+    assert all(m["agrees"] for m in report["measures"])
+
+
+def test_tune_rejects_wrong_answers_cliffs_and_slow_steps():
+    plain = Measure(DEFAULT_ENGINE, 8, 1, step=0.1, rate=80, agrees=True)
+    measures = [
+        plain,
+        Measure(DEFAULT_ENGINE, 512, 1, step=2, rate=256, agrees=True),
+        Measure(DEFAULT_ENGINE, 8, 2, step=0.2, rate=82, agrees=True),
+        Measure({"xla": True}, 1, 1, step=0.01, rate=100, agrees=False),
+        Measure({"xla": True}, 8, 1, step=0.01, rate=800, agrees=True),
+        Measure({"onednn": "on"}, 1, 1, step=7, rate=0.1, agrees=True),
+        Measure({"onednn": "on"}, 8, 1, step=0.01, rate=800, agrees=True),
+    ]
+    assert (choose(measures, max_latency=1), choose(measures, max_latency=0.001)) == (plain, None)
+
+
+def test_the_wheel_serves_from_outside_the_checkout(model, tmp_path, client, at):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--target",
+        tmp_path / "site",
+    ]
+    subprocess.run([*install, *tmp_path.glob("*.whl")], env=environment(), check=True)
+    packages = {path.name for path in (tmp_path / "site").iterdir() if path.suffix == ""}
+    assert packages == {"bin", "tensorq", "tensorq_broker", "tensorq_cli", "tensorq_worker"}
+    program, env = tmp_path / "site/bin/tensorq", {"PYTHONPATH": tmp_path / "site"}
+    with Process(program, "worker", model, *at, env=env, cwd=tmp_path):
+        assert client.predict("m", np.array([1, 2]), timeout=120)["y"] == 3
+
+
+def test_the_procfile_scales_up_and_down_under_load(tf, tmp_path, server, namespace, client):
+    """The model appends each number that it sees to a file, so that a second run would show."""
+    seen = tmp_path / "seen"
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
+    def noting(x):
+        tf.print(x, summarize=-1, output_stream=f"file://{seen}")
+        return {"y": x + 1}
+
+    tf.saved_model.save(tf.Module(), tmp_path / "m", signatures=noting)
+    env = {
+        "REDIS_URL": server.url,
+        "TENSORQ_NAMESPACE": namespace,
+        "TENSORQ_MODELS": f"file://{tmp_path}/m",
+    }
+    env |= {"TENSORQ_BATCHING": "on", "TENSORQ_WARM_UP": "false"}
+    honcho, sent, workers = ("honcho", "-f", ROOT / "Procfile", "start"), [0], set()
+
+    def load_until(condition):
+        def more():
+            numbers = range(sent[0], sent[0] + 500)
+            for number, result in zip(numbers, client.map("m", numbers, timeout=120), strict=True):
+                assert (result["y"], result.info.attempts) == (number + 1, 1)
+                workers.add(result.info.worker)
+            sent[0] += 500
+            return condition()
+
+        until(more, 150)
+
+    with Process.module(*honcho, env=env) as first:
+        try:
+            load_until(lambda: first.log.count(" ready ") == 2)
+            with Process.module(*honcho, "-c", "worker=3", "worker", env=env) as more:
+                try:
+                    load_until(lambda: len(workers) == 4)
+                finally:
+                    more.popen.terminate()
+                    load_until(lambda: not more.is_alive)
+                assert more.log.count("info stopped") == 3
+            assert len(client.status("m").workers) == 1
+        finally:
+            first.stop()
+    numbers = seen.read_text().replace("[", " ").replace("]", " ").split()
+    assert sorted(map(int, numbers)) == list(range(sent[0]))
