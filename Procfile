@@ -1,0 +1,2 @@
+worker: exec tensorq worker
+bulk: exec tensorq bulk worker

@@ -1,0 +1,16 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t tensorq .
+#   docker build -f deploy/Dockerfile -t tensorq:gpu --build-arg EXTRA=gpu .
+# The gpu extra brings CUDA as wheels, so the host needs only NVIDIA's driver and container toolkit.
+FROM python:3.11-slim
+
+ARG EXTRA=worker
+COPY . /src
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[${EXTRA},bulk]" s3fs \
+    && useradd --create-home --uid 10001 tensorq
+
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+WORKDIR /home/tensorq
+ENTRYPOINT ["tensorq"]
+CMD ["worker"]

@@ -1,0 +1,76 @@
+# A GPU worker for the model `mnist`, scaled from zero by KEDA. Set the image, the model's URL, and
+# its name in the two stream keys. It expects a secret:
+#   kubectl create secret generic tensorq --from-literal=url=redis://:PASSWORD@redis:6379 \
+#     --from-literal=address=redis:6379 --from-literal=password=PASSWORD
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tensorq-mnist
+spec:
+  selector:
+    matchLabels: { app: tensorq, model: mnist }
+  template:
+    metadata:
+      labels: { app: tensorq, model: mnist }
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9400"
+    spec:
+      terminationGracePeriodSeconds: 30 # Above --grace.
+      enableServiceLinks: false # A Service called tensorq-metrics would set TENSORQ_METRICS_PORT.
+      securityContext: { runAsNonRoot: true }
+      containers:
+        - name: worker
+          image: tensorq:gpu
+          env:
+            - name: TENSORQ_URL
+              valueFrom:
+                secretKeyRef: { name: tensorq, key: url }
+            - { name: TENSORQ_MODELS, value: "mnist=s3://models/mnist" }
+            - { name: TENSORQ_DEVICES, value: "gpu:0" } # So that a missing GPU is an error.
+            - { name: TENSORQ_METRICS_HOST, value: "0.0.0.0" }
+            - { name: TENSORQ_METRICS_PORT, value: "9400" }
+            - { name: TENSORQ_LOG_FORMAT, value: json }
+          ports:
+            - { name: metrics, containerPort: 9400 }
+          resources:
+            requests: { cpu: "2", memory: 4Gi, nvidia.com/gpu: 1 }
+            limits: { memory: 4Gi, nvidia.com/gpu: 1 }
+          startupProbe:
+            httpGet: { path: /readyz, port: metrics }
+            periodSeconds: 5
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: { path: /readyz, port: metrics }
+          livenessProbe:
+            httpGet: { path: /livez, port: metrics }
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: tensorq
+spec:
+  secretTargetRef:
+    - { parameter: address, name: tensorq, key: address }
+    - { parameter: password, name: tensorq, key: password }
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: tensorq-mnist
+spec:
+  scaleTargetRef: { name: tensorq-mnist }
+  minReplicaCount: 0
+  maxReplicaCount: 8
+  pollingInterval: 5
+  # With no consumerGroup, KEDA reads XLEN, which is the backlog, a dead worker's share included.
+  # The pending count would never wake a deployment from zero, and lag can be nil.
+  triggers:
+    - type: redis-streams
+      metadata: { stream: "tq:{mnist}:requests", streamLength: "500" }
+      authenticationRef: { name: tensorq }
+    - type: redis-streams
+      metadata: { stream: "tq:{mnist}:requests:low", streamLength: "100" }
+      authenticationRef: { name: tensorq }
