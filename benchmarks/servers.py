@@ -1,9 +1,11 @@
 """The processes under test. Each ends with its `with` block."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -38,20 +40,43 @@ def redis():
 
 
 @contextmanager
-def _until_ready(*arguments):
-    with running(*arguments, stderr=subprocess.PIPE) as process:
+def _until_ready(*arguments, **pipes):
+    with running(*arguments, stderr=subprocess.PIPE, **pipes) as process:
         if not any(" ready " in line for line in process.stderr):
             raise RuntimeError(f"{arguments} ended before it was ready")
+        threading.Thread(target=process.stderr.read, daemon=True).start()  # Or the pipe would fill.
         yield process
 
 
+def resident(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.memory_info().rss
+    return 0
+
+
+def worker(url, path, *flags):
+    return _until_ready("tensorq_cli", "worker", path, "--url", url, *flags)
+
+
 def tensorq(url, workload, *flags):
-    batch = ("--max-batch-size", workload.batch)
-    return _until_ready("tensorq_cli", "worker", workload.path, "--url", url, *batch, *flags)
+    return worker(url, workload.path, "--max-batch-size", workload.batch, *flags)
 
 
+def bulk_worker(url):
+    return _until_ready("tensorq_cli", "bulk", "worker", "--url", url)
+
+
+@contextmanager
 def simulated(url, batch, fixed, per_row):
-    return _until_ready("benchmarks.serve_simulated", url, batch, fixed, per_row)
+    arguments = ("benchmarks.serve_simulated", url, batch, fixed, per_row)
+    with _until_ready(*arguments, stdout=subprocess.PIPE) as process:
+
+        def busy_share():
+            process.send_signal(signal.SIGUSR1)
+            return float(process.stdout.readline())
+
+        process.busy_share = busy_share
+        yield process
 
 
 @contextmanager

@@ -21,7 +21,7 @@ THREADS, PASSES = 20, 5
 
 @contextmanager
 def command(*arguments):
-    """Runs `tensorq ARGUMENTS` until the block ends. Gives its log up to the line that says ready."""
+    """Runs `tensorq ARGUMENTS` until the block ends. Gives its log, up to its being ready."""
     program = Path(sys.executable).with_name("tensorq")
     with subprocess.Popen([program, *arguments], stderr=subprocess.PIPE, text=True) as process:
         try:

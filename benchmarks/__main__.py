@@ -1,0 +1,36 @@
+"""python -m benchmarks [--rounds N] [PART...]"""
+
+import argparse
+import os
+import platform
+
+import redis
+
+from . import bulk, large_model, overhead, peers, servers
+
+PARTS = {
+    "peers": peers.compare,
+    "mobilenet": large_model.against_bare,
+    "busy": overhead.busy_share,
+    "scaling": overhead.scaling,
+    "costs": overhead.costs,
+    "durability": overhead.durability,
+    "backlog": overhead.backlog,
+    "import": overhead.import_time,
+    "bulk": bulk.speed,
+    "bulk-memory": bulk.memory,
+    "bulk-live": bulk.live_wait,
+    "tune": large_model.tuned,
+}
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+options = parser.parse_args()
+if set(options.parts) - PARTS.keys():
+    parser.error(f"the parts are {', '.join(PARTS)}")
+with servers.redis() as url:
+    version = redis.from_url(url).info()["redis_version"]
+print(f"{os.cpu_count()} cores, Python {platform.python_version()}, Redis {version}", flush=True)
+for name in options.parts or PARTS:
+    PARTS[name](options.rounds)

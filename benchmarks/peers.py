@@ -1,0 +1,86 @@
+"""tensorq, Mosec, RQ and the bare model, taking turns on one machine."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+
+from . import loads, servers
+from .models import LENET, MLP
+from .report import FOLDER, ratio, row
+
+IN_FLIGHT = 256
+CURVE = (1, 4, 16, 64, 256)
+
+
+def compare(rounds):
+    curves = {workload.name: _compare(workload, rounds) for workload in (MLP, LENET)}
+    _plot(curves)
+
+
+def _compare(workload, rounds):
+    name, inputs = workload.name, workload.inputs
+    with ExitStack() as stack:
+        url = stack.enter_context(servers.redis())
+        worker = stack.enter_context(servers.tensorq(url, workload))
+        bare = stack.enter_context(servers.bare(workload))
+        port = stack.enter_context(servers.mosec(workload))
+        rq_url = stack.enter_context(servers.redis())
+        stack.enter_context(servers.rq(rq_url, workload))
+        systems = {
+            "tensorq": partial(loads.tensorq_threads, url, name, inputs),
+            "Mosec": partial(loads.mosec, port, inputs),
+            "tensorq, asyncio": partial(loads.tensorq_tasks, url, name, inputs),
+            "RQ": partial(loads.rq, rq_url, name, inputs),
+        }
+        runs, bare_runs = defaultdict(list), []
+        for turn in range(rounds):
+            bare_runs.append((bare(workload.batch, 1)[0], bare(1, 0.3)[1]))
+            for in_flight in CURVE if turn < 3 else (1, IN_FLIGHT):
+                for system, load in systems.items():
+                    if system != "RQ" or turn < 3:
+                        run = load(in_flight, 1.5 if in_flight == IN_FLIGHT else 0.5)
+                        workload.check(run.answers)
+                        runs[system, in_flight].append((run.rate, run.p50))
+        extra = worker.memory_info().rss - bare.process.memory_info().rss
+
+    rates, lone = (
+        {system: [run[column] for run in runs[system, count]] for system in systems}
+        for column, count in ((0, IN_FLIGHT), (1, 1))
+    )
+    rates["bare model"], lone["bare model"] = zip(*bare_runs, strict=True)
+    for system in rates:
+        row(
+            f"{name}: {system}",
+            f"{median(rates[system]):,.0f}/s",
+            f"alone {median(lone[system]) * 1e3:.2f} ms",
+        )
+    for system in ("tensorq", "tensorq, asyncio"):
+        ratio(f"{name}: {system} / Mosec, throughput", rates[system], rates["Mosec"])
+    ratio(f"{name}: tensorq / Mosec, lone p50", lone["tensorq"], lone["Mosec"])
+    ratio(f"{name}: Mosec / bare model", rates["Mosec"], rates["bare model"])
+    row(f"{name}: worker's memory above the bare model's", f"{extra / 2**20:.0f} MiB")
+    return {
+        system: [tuple(map(median, zip(*runs[system, count], strict=True))) for count in CURVE]
+        for system in systems
+    }
+
+
+def _plot(curves):
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 4), layout="constrained")
+    for axes, (name, systems) in zip(figure.subplots(1, 2), curves.items(), strict=True):
+        for system, points in systems.items():
+            axes.loglog(
+                [rate for rate, _ in points], [p50 * 1e3 for _, p50 in points], "o-", label=system
+            )
+        axes.set(
+            title=f"{name}: {', '.join(map(str, CURVE))} in flight",
+            xlabel="requests a second",
+            ylabel="p50, ms",
+        )
+        axes.grid(alpha=0.3, which="both")
+        axes.legend()
+    figure.savefig(FOLDER / "throughput-latency.png", dpi=90)
+    row("plot", ".tools/bench/throughput-latency.png")
