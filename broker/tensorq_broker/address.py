@@ -46,7 +46,8 @@ def _parse(url: str, tls_verify: bool) -> Address:
     parts = urlsplit(url)
     scheme, _, variant = parts.scheme.partition("+")
     credentials, at, hosts = parts.netloc.rpartition("@")
-    stray_at = "@" in parts.fragment or ("@" in parts.path + parts.query and not at)
+    # An @ after the host means that a password with / ? or # in it was cut short.
+    stray_at = "@" in parts.path + parts.query + parts.fragment and bool(parts.netloc)
     if variant not in ("", "sentinel", "cluster") or (stray_at and "password=" not in parts.query):
         raise ValueError
     service, path = "", parts.path

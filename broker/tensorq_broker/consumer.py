@@ -87,8 +87,11 @@ class Consumer:
         if not (is_joined and self._is_published):
             self._rejoin()
 
-    def leave(self) -> None:
+    def leave(self) -> int:
+        """Hand back whatever is left. Returns how much that was."""
+        count = sum(self._hand_back(priority, "leaving") for priority in PRIORITIES)
         self._link.call(self.keys.workers, "HDEL", self.keys.workers, self.name)
+        return count
 
     def server_uptime(self) -> float:
         return float(server_facts(self._link, self.keys.model).get("uptime_in_seconds", "inf"))
@@ -130,14 +133,7 @@ class Consumer:
 
     def hand_back(self, keep: Mapping[Priority, Collection[str]]) -> int:
         """Give up every entry that this worker owns, but those in `keep`."""
-        return sum(
-            self._run(
-                scripts.HAND_BACK,
-                [self.keys.streams[priority]],
-                [self.name, HANDED_BACK_MS, *keep.get(priority, ())],
-            )
-            for priority in PRIORITIES
-        )
+        return sum(self._hand_back(each, "staying", *keep.get(each, ())) for each in PRIORITIES)
 
     def start(
         self, entries: Sequence[Entry], version: int, max_attempts: int, attempt: int
@@ -185,6 +181,10 @@ class Consumer:
         arguments += [entry.entry_id for entry in entries]
         arguments += [outcome.value for outcome in ordered]
         return [ordered[place] for place in self._run(scripts.SETTLE, keys, arguments)]
+
+    def _hand_back(self, priority: Priority, *arguments: str) -> int:
+        keys = [self.keys.streams[priority]]
+        return int(self._run(scripts.HAND_BACK, keys, [self.name, HANDED_BACK_MS, *arguments]))
 
     def _records(self, entries: Sequence[Entry]) -> list[str]:
         return self.keys.records([entry.request_id for entry in entries])

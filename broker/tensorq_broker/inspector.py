@@ -46,6 +46,14 @@ class Inspector:
         known = ", ".join(self.models()) or "none"
         return f"no worker has ever served {model!r}; known models: {known}"
 
+    def why_no_result(self, model: str) -> str:
+        status = self.status(model)
+        if status.workers:
+            return f"{model} has {len(status.workers)} worker(s) and a backlog of {status.backlog}"
+        if self.signatures(model) is None:
+            return self.never_served(model)
+        return f"no worker is serving {model!r} now; its backlog is {status.backlog}"
+
     def status(self, model: str) -> Status:
         keys = self._keys(model)
         touched = [*keys.streams.values(), keys.workers, keys.stats, keys.dead]

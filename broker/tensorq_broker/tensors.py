@@ -91,7 +91,7 @@ def as_array(value: object) -> Array:
         raise Malformed("a masked array would lose its mask; send array.filled(...)")
     try:
         # Text is never left to np.asarray, which pads every item to the longest.
-        array = np.asarray(value, dtype=object if _starts_with_text(value) else None)
+        array = np.asarray(value, dtype=object if _has_text(value) else None)
     except ValueError:
         raise Malformed(
             "the lists are uneven or too deep; send rows of different lengths as tensorq.Ragged"
@@ -105,11 +105,13 @@ def as_array(value: object) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def _starts_with_text(value: object) -> bool:
-    for _ in range(MAX_RANK):
-        if isinstance(value, list | tuple) and value:
-            value = value[0]
-    return isinstance(value, str | bytes)
+def _has_text(value: object, depth: int = 0) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, str | bytes)
+    if depth >= MAX_RANK:
+        raise ValueError
+    is_plain = set(map(type, value)) <= {int, float, bool}
+    return not is_plain and any(_has_text(item, depth + 1) for item in value)
 
 
 def _as_bytes(item: object) -> bytes:

@@ -220,6 +220,11 @@ def _alarm(loop: asyncio.AbstractEventLoop, timeout: float) -> set[asyncio.Futur
     if _latest.alarm and _latest.alarm[0] is loop and due <= _latest.alarm[1] <= due + slack:
         return _latest.alarm[2]
     futures: set[asyncio.Future[None]] = set()
-    loop.call_at(due + slack, lambda: resolve(*futures))
+
+    def ring() -> None:
+        _latest.alarm = None  # Nothing may join an alarm that has rung.
+        resolve(*futures)
+
+    loop.call_at(due + slack, ring)
     _latest.alarm = (loop, due + slack, futures)
     return futures

@@ -25,6 +25,7 @@ _TRIP_REQUESTS, _TRIP_BYTES = 512, 2**20
 _POLL_EVERY, _POLL_UNHEARD_EVERY, _TIDY_EVERY = 0.5, 0.02, 0.2
 # Checking that an entry exists makes Redis copy it, so a large one is checked less often.
 _LARGE_BYTES, _LARGE_CHECK_EVERY = 2**16, 8
+_TOO_OLD = "Redis gave no reply within result_ttl; sending the request again could run it twice"
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,8 @@ class Channel:
         while source and len(tickets) < _TRIP_REQUESTS and size < _TRIP_BYTES:
             ticket = source.popleft()
             ticket.was_sent = True  # Before reading `done`, so that `abandon` knows to cancel.
+            if ticket.may_be_in_transit and not self._is_young(ticket):
+                self._fail([ticket], partial(errors.BrokerUnavailable, _TOO_OLD))
             if not ticket.done:
                 tickets.append(ticket)
                 size += len(ticket.inputs)
@@ -247,23 +250,23 @@ class Channel:
             if record.state in SETTLED:
                 ticket.record = record
             return record.state in SETTLED
-        # Past result_ttl, a missing record may be one that was settled and has expired.
-        is_young = (now - ticket.created) * 1000 < self.producer.result_ttl_ms
-        if ticket.inputs and self._policy.resubmit and is_young:
+        if ticket.inputs and self._policy.resubmit and self._is_young(ticket):
             ticket.entry = ""
             self._to_send.append(ticket)
             return False
         ticket.error = errors.unknown(self.model, ticket.id)
         return True
 
+    def _is_young(self, ticket: Ticket) -> bool:
+        """Past result_ttl, a missing record may be one that was settled and has expired."""
+        ttl = ticket.result_ttl or self.producer.result_ttl_ms / 1000
+        return time.monotonic() - ticket.created < ttl
+
     def _time_out(self, tickets: list[Ticket]) -> None:
-        status = self._inspector.status(self.model)
-        if status.workers:
-            seen = f"{self.model} has {len(status.workers)} worker(s), backlog {status.backlog}"
-        elif self._inspector.signatures(self.model) is None:
-            seen = self._inspector.never_served(self.model)
-        else:
-            seen = f"no worker is serving {self.model!r} now; its backlog is {status.backlog}"
+        try:
+            seen = self._inspector.why_no_result(self.model)
+        except Refused as error:
+            seen = str(error)
         # Cancelled before the caller hears, so that what it sees next is already tidy.
         self._cancel_later(tickets)
         self._cancel_some()
@@ -306,7 +309,8 @@ class Channel:
         if ids or read_up_to not in (self._trimmed_to, "0-0"):
             # Not repeated if it fails: the records expire by themselves.
             self._trimmed_to = read_up_to
-            self.producer.free(ids, self._inbox, read_up_to)
+            with suppress(Refused):
+                self.producer.free(ids, self._inbox, read_up_to)
 
 
 def _needs_check(ticket: Ticket) -> bool:

@@ -144,7 +144,7 @@ class Session:
     ) -> Ticket:
         asked = (self._inbox, signature, _output_names(outputs), priority, expires_in, result_ttl)
         ticket = self.ticket(inputs, _terms(*asked))
-        ticket.until_accepted = True
+        ticket.until_accepted, ticket.result_ttl = True, result_ttl
         if request_id is not None:
             options = _options(*asked)
             ticket.id, ticket.has_own_id = _name("id", request_id), False
@@ -210,6 +210,12 @@ class BaseHandle:
 
     def _cancel(self) -> bool:
         channel = self._session.channel(self.model)
+        if self._entry and not self._has_own_id:  # The id may be another request's by now.
+            try:
+                if (state := self._state()) != "queued":
+                    return state == "cancelled"
+            except errors.UnknownRequest:
+                return False
         (in_time,) = self._session.ask(lambda _: channel.producer.cancel([self.id]), self.id)
         channel.nudge(self.id)
         return in_time

@@ -25,6 +25,7 @@ class Ticket:
     waiter: "LockType | asyncio.Future[None] | None" = None
 
     until_accepted = False  # A `submit`: the wait ends once Redis has the request.
+    result_ttl: float | None = None  # If the request brings its own.
     has_own_id = True  # This client made the id up, so its inbox hears of it.
     waits_for_room = False  # A `map`: a full queue is no error.
     was_sent = False

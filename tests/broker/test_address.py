@@ -2,6 +2,7 @@ import pytest
 
 from tensorq import Client, InvalidInput
 from tensorq_broker.address import parse_address
+from tensorq_broker.locations import shown
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,7 @@ def test_the_password_is_used_and_never_shown(url):
         "redis://:1#hunter2@h",
         "redis+sentinel://:hunter2@h",
         "redis://:hunter2@h/db",
+        "redis://:p@hunter2?word@h",
     ],
 )
 def test_a_bad_url_is_refused_without_quoting_it(url):
@@ -44,3 +46,7 @@ def test_the_url_comes_from_the_environment(monkeypatch):
     assert str(parse_address()) == "redis://first"
     monkeypatch.delenv("TENSORQ_URL")
     assert str(parse_address()) == "redis://second"
+
+
+def test_a_files_url_is_shown_without_its_credentials():
+    assert shown("in s3://KEY:ab/cd@bucket/x.csv?sig=1 at") == "in s3://bucket/x.csv at"

@@ -76,6 +76,7 @@ def test_same_length_with_another_header_is_not_mistaken():
         [[1], [2, 3]],
         [1, "a"],
         ["a", 1],
+        [0, "a" * 10**6, *[0] * 10**6],
         [2**70],
         "\ud800",
         None,

@@ -94,6 +94,13 @@ def test_a_request_that_outlives_workers_unstarted_becomes_a_suspect(pair, clien
     assert reclaim(pair[0]).suspects == {entries[0]: 0}
 
 
+def test_so_does_one_that_workers_still_held_as_they_left(pair, client):
+    client.submit("m", row(1))
+    entries = claim(pair[0])
+    assert (pair[0].leave(), reclaim(pair[1], HANDED_BACK_MS).unstarted) == (1, entries)
+    assert (pair[1].leave(), reclaim(pair[0], HANDED_BACK_MS).suspects) == (1, {entries[0]: 0})
+
+
 def test_a_reclaim_that_redis_ran_late_takes_nothing(pair, client):
     client.submit("m", row(1))
     claim(pair[0])

@@ -134,6 +134,8 @@ def test_a_csv_file_as_people_save_it(serve, weigher, score, content, columns):
         ("id,a,b\n7,1.234,2\n", r"a row has shape \(3\)", {"key": "id"}),
         ("a,b\n1.234,2\n".encode("utf-16"), "not UTF-8", None),
         ('a,b\n"1,2\n3,4\n', "quote is never closed", None),
+        ('a\tb\n1\t"2\n3\t4\n5\tsaid "6\n', "expected after", None),
+        ("7\nx\n1\n", "may be a title or a row", None),
         ("a,a\n1,2\n", "more than one column 'a'", None),
         ("a,b\n", "no rows", None),
         ("", "empty", None),

@@ -57,6 +57,14 @@ def test_an_id_that_is_used_again_never_gives_the_old_result(serve, client, redi
         old.result(30)
 
 
+def test_an_old_handle_cannot_cancel_its_ids_next_request(client, redis, key):
+    old = client.submit("m", row(1), id="a", result_ttl=0.01)
+    old.cancel()
+    until(lambda: not redis.exists(key("request:a")))
+    new = client.submit("m", row(2), id="a")
+    assert (old.cancel(), new.state()) == (False, "queued")
+
+
 def test_a_timeout_leaves_a_handle_alone_and_cancels_a_predict(serve, client):
     handle = client.submit("m", row(1))
     for wait in (lambda: handle.result(0), lambda: client.predict("m", row(2), timeout=0.05)):

@@ -73,6 +73,13 @@ def test_a_request_older_than_the_result_ttl_is_not_sent_again(client, redis, ke
         assert isinstance(waiting.exception(60), tensorq.UnknownRequest)
 
 
+def test_nor_is_one_whose_reply_was_lost(server, namespace):
+    with Proxy(server.port) as proxy, Client(proxy.url, namespace=namespace) as client:
+        proxy.drop_next_reply("submit")
+        with pytest.raises(tensorq.BrokerUnavailable, match="could run it twice"):
+            client.submit("m", row(1), result_ttl=0.001)
+
+
 @pytest.mark.parametrize("outage", ["restart", "stall"])
 def test_an_outage_longer_than_the_lease_runs_nothing_twice(outage):
     holder, idle = Gated(), Function()

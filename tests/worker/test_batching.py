@@ -62,7 +62,7 @@ def test_no_step_is_above_the_limit_and_all_replies_are_exact(
 def test_a_timeout_runs_from_the_arrival_in_redis(serve, client, redis, key):
     redis.xadd(key("requests"), {"id": "old", "inputs_json": "[[1]]"}, id="1-0")
     serve(batch_timeout=3600)
-    until(lambda: redis.hget(key("request:old"), "state") == b"done")
+    assert until(lambda: redis.hget(key("request:old"), "outputs_json")) == b'{"y": [[3.0]]}'
 
 
 def test_with_two_workers_a_trickle_needs_no_further_request_to_be_answered(serve, client):
@@ -119,6 +119,26 @@ def test_outputs_that_do_not_line_up_with_the_rows_end_merging(serve, client):
     running = serve(Function(lambda x: {"y": x[x[:, 0] >= 0]}))
     assert [handle.result(30)["y"].tolist() for handle in handles] == [[[0]], [[5], [6]], []]
     assert not running.service.version.endpoint(None).merging.verdict.merges
+
+
+def test_a_split_request_whose_rows_turn_out_to_mix_runs_again_whole(serve, client):
+    serve(Function(lambda x: {"y": np.unique(x)[:, None]}), max_batch_size=2)
+    assert client.predict("m", [[1], [2], [1], [1], [3]])["y"].tolist() == [[1], [2], [3]]
+
+
+def test_an_entry_id_in_the_future_waits_only_the_timeout(serve, redis, key):
+    redis.xadd(key("requests"), {"id": "a", "inputs_json": "[[1]]"}, id=f"{2**62}-0")
+    serve(batch_timeout=0.01)
+    assert until(lambda: redis.hget(key("request:a"), "outputs_json")) == b'{"y": [[3.0]]}'
+
+
+def test_a_result_over_the_limit_fails_alone(serve, client, monkeypatch):
+    monkeypatch.setattr("tensorq_worker.leases.MAX_RESULT_BYTES", 100)
+    large, small = client.submit("m", column(0, 30)), client.submit("m", row(1))
+    serve()
+    with pytest.raises(tensorq.ModelError, match="the limit is 100"):
+        large.result(30)
+    assert value(small.result(30)) == 3
 
 
 def test_live_requests_overtake_a_low_priority_backlog(serve, client):

@@ -67,6 +67,11 @@ def test_a_request_without_the_first_axis_is_one_row_only_if_every_input_lacks_i
         fit(specs, {"a": [1, 2], "b": [3]})
 
 
+def test_rows_that_cost_no_bytes_are_limited():
+    with pytest.raises(Malformed, match="empty rows"):
+        fit({"x": spec(None, None)}, np.zeros((2**24, 0), np.float32))
+
+
 def test_inputs_that_disagree_on_rows_run_whole():
     assert fit({"a": spec(None), "b": spec(None)}, {"a": [1, 2], "b": [3]})[1].shapes is None
 

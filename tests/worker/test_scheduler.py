@@ -1,7 +1,6 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +10,7 @@ from tensorq_worker.scheduler import AUTO_TIMEOUT, BatchPolicy, Scheduler
 
 
 def job(rows=1, at=0.0, group="a", size=1):
-    return Job(SimpleNamespace(arrival_ms=at * 1000), None, {}, None, group, rows, size)
+    return Job(None, None, {}, None, group, rows, size, at)
 
 
 def holding(*jobs, low=(), max_rows=8, timeout=2.0):

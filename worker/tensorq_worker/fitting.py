@@ -14,6 +14,8 @@ from .casting import cast
 from .padding import Padding
 from .rows import row_count
 
+_MAX_EMPTY_ROWS = 4096  # They cost no bytes, and each takes its place in a step.
+
 
 class Form(NamedTuple):
     rows: int
@@ -104,6 +106,8 @@ class Fitter:
         rows = counts.pop() if len(counts) == 1 else None
         if not rows:  # No rows, or inputs that disagree on them: it runs whole.
             return Form(1 if rows is None else 0, None, is_one_row)
+        if rows > _MAX_EMPTY_ROWS and all(0 in tensor.shape for tensor in inputs.values()):
+            raise Malformed(f"it has {rows:,} empty rows; the limit is {_MAX_EMPTY_ROWS:,}")
         fills = self._padding.fills
         shapes = tuple(inputs[name].shape[2 if name in fills else 1 :] for name in self._specs)
         return Form(rows, shapes, is_one_row)

@@ -58,7 +58,7 @@ class Handoff:
                 slots = 1 if self.one_at_a_time else self._concurrency
                 is_free, now = self._stepping < slots, self._clock()
                 if self._scheduler and (is_free or self._can_go_ahead()):
-                    batch = self._scheduler.take(now, only_full=not is_free)
+                    batch = self._scheduler.take(now, ahead=not is_free)
                     if batch is not None:
                         self._note_taken()
                         return batch

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorq_broker.backoff import pauses
 from tensorq_broker.consumer import Consumer, Run
 from tensorq_broker.entries import Entry
-from tensorq_broker.errors import Malformed, Unavailable
+from tensorq_broker.errors import Unavailable
 from tensorq_broker.keys import Priority
 
 from . import log
@@ -103,12 +103,12 @@ class Intake:
         self.handoff.add(jobs, self.priority, self._more_is_coming)
 
     def _admit(self, entries: list[Entry]) -> list[Job]:
-        version, jobs, refusals = self.current(), [], []
+        version, now, jobs, refusals = self.current(), self.consumer.now(), [], []
         with self.meter.under_way():
             for entry in entries:
                 try:
-                    jobs.append(admit(entry, version))
-                except Malformed as problem:
+                    jobs.append(admit(entry, version, now))
+                except Exception as problem:  # Whatever checking it raises, it is this one's fault.
                     refusals.append(refusal(entry, problem))
         self.leases.settle(refusals, Run())
         return jobs

@@ -32,6 +32,8 @@ def merge(endpoint: Endpoint, requests: Sequence[Tensors]) -> Tensors:
 
 
 def run_once(endpoint: Endpoint, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
+    if may_spread and not endpoint.merging.verdict.merges:
+        raise Misaligned(endpoint.merging.verdict.reason)  # Found since it was admitted.
     if may_spread:
         return endpoint.replicas.run_spread(endpoint.name, merged, endpoint.share_sizes)
     return endpoint.replicas.run_whole(endpoint.name, merged, rows)
@@ -50,7 +52,8 @@ def isolate(
     elif isinstance(error, Misaligned):
         yield from _run(endpoint, requests, rows, may_spread=False)
     elif isinstance(error, OutOfMemory) and may_spread and rows > 1:
-        yield _run_in_halves(endpoint, requests[0], rows)
+        step = _run_in_halves(endpoint, requests[0], rows)
+        yield step if endpoint.merging.verdict.merges else Step(1, rows, error)
     elif fault := endpoint.is_broken():
         raise Broken(f"an input that has worked now raises: {fault}")
     else:

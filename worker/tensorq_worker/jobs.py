@@ -24,10 +24,11 @@ class Job:
     group: Hashable | None  # Jobs of one group may share a step. None runs whole and alone.
     rows: int
     size: int
+    arrival: float  # In seconds; never in the future, whatever its entry's id says.
     next_row: int = 0  # The rows before it have gone into batches.
 
 
-def admit(entry: Entry, version: Version) -> Job:
+def admit(entry: Entry, version: Version, now: float) -> Job:
     """Decode and check one request, alone. Raises `Malformed`."""
     if entry.problem:
         raise Malformed(entry.problem)
@@ -42,8 +43,9 @@ def admit(entry: Entry, version: Version) -> Job:
     else:
         inputs, form = endpoint.fitter.fit_payload(entry.inputs)
     merges = endpoint.merging.verdict.merges and form.shapes is not None
+    group = (endpoint, form.shapes) if merges else None
     return Job(
-        entry, endpoint, inputs, form, (endpoint, form.shapes) if merges else None, form.rows, size
+        entry, endpoint, inputs, form, group, form.rows, size, min(entry.arrival_ms / 1000, now)
     )
 
 
@@ -82,7 +84,7 @@ def _outcome(job: Job, outputs: Tensors) -> Outcome:
     return Outcome(entry, "outputs", codec.encode(outputs))
 
 
-def refusal(entry: Entry, problem: Malformed) -> Outcome:
+def refusal(entry: Entry, problem: Exception) -> Outcome:
     return Outcome(entry, "invalid_input", _message(problem))
 
 
@@ -94,4 +96,4 @@ def _only_row(tensor: Tensor) -> Tensor:
 
 def _message(error: Exception) -> str:
     """It may quote a request, and is read in terminals."""
-    return printable(str(error)[:1000])
+    return printable(str(error)[:1000] or type(error).__name__)

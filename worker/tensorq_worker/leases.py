@@ -17,6 +17,9 @@ from .settings import Settings
 
 T = TypeVar("T")
 
+# Redis refuses a value over 512 MiB by closing the connection, which would look like an outage.
+MAX_RESULT_BYTES = 256 * 2**20
+
 
 class Leases:
     """Its calls wait an outage out, until `abandoned` is set."""
@@ -86,6 +89,16 @@ class Leases:
 
     def settle(self, outcomes: Sequence[Outcome], run: Run) -> None:
         """Takes outcomes of one priority."""
+        if sum([len(outcome.value) for outcome in outcomes]) <= MAX_RESULT_BYTES:
+            self._settle(outcomes, run)
+            return
+        for entry, kind, value in outcomes:
+            if len(value) > MAX_RESULT_BYTES:
+                kind = "model_error"
+                value = f"the outputs have {len(value):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
+            self._settle([Outcome(entry, kind, value)], run)
+
+    def _settle(self, outcomes: Sequence[Outcome], run: Run) -> None:
         if not outcomes:
             return
         counters = self._meter.take_unreported()

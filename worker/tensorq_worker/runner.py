@@ -98,7 +98,11 @@ class Runner:
             if progress.rows_left:
                 return
         del self._progress[job]
-        if steps := [progress.pieces[start] for start in sorted(progress.pieces)]:
+        steps = [progress.pieces[start] for start in sorted(progress.pieces)]
+        if steps and not job.endpoint.merging.verdict.merges:
+            job.group = None  # Its rows have turned out not to be independent.
+            self._run_started([job], {job.entry.priority: progress.run}, lambda _: None)
+        elif steps:
             run = progress.run._replace(batch_rows=max(step.rows for step in steps))
             self._leases.settle(outcomes_of([job], rejoin([step.result for step in steps])), run)
 

@@ -71,19 +71,20 @@ class Scheduler:
         size = policy.max_bytes - self._bytes[priority]
         return (rows, size) if rows > 0 and size > 0 else (0, 0)
 
-    def take(self, now: float, only_full: bool = False) -> Batch | None:
-        """The batch that is due, if any."""
+    def take(self, now: float, ahead: bool = False) -> Batch | None:
+        """The batch that is due. `ahead` of a free replica, only a full one that needs a start."""
         for priority in PRIORITIES:
             groups = self._groups[priority]
             due = [key for key, at in self._due_times(priority) if at <= now]
             if due:
-                key = min(due, key=lambda key: groups[key].jobs[0].entry.arrival_ms)
-                if only_full and groups[key].load < self._policy.max_rows:
+                key = min(due, key=lambda key: groups[key].jobs[0].arrival)
+                group = groups[key]
+                if ahead and (group.load < self._policy.max_rows or group.jobs[0].next_row):
                     return None
                 batch = self._pack(priority, key)
                 self._last_rows, self._last_active = batch.rows, now
                 return batch
-            if self._awaits_fetch("normal") or (only_full and groups):
+            if self._awaits_fetch("normal") or (ahead and groups):
                 break
         return None
 
@@ -125,7 +126,7 @@ class Scheduler:
         load = group.load + (low.load if low else 0)
         if load >= policy.max_rows:
             return -math.inf
-        arrival = group.jobs[0].entry.arrival_ms / 1000
+        arrival = group.jobs[0].arrival
         if policy.timeout is not None:
             return arrival + policy.timeout if policy.timeout else -math.inf
         # The callers of the last batch tend to come back together.

@@ -81,9 +81,8 @@ class Service:
         self._leases.abandoned.set()
         with suppress(Unavailable):
             self._join([self._keeper], time.monotonic() + 1)
-            if count := self.consumer.hand_back(keep={}):
+            if count := self.consumer.leave():
                 log.warning("handed_back_unfinished", model=self.name, requests=count)
-            self.consumer.leave()
 
     def _has_time_for_a_step(self, deadline: float) -> bool:
         """Whether a step that begins when the running one ends would be done in time."""

@@ -1,18 +1,20 @@
 -- hand_back: give up a worker's entries, by making their leases look long over.
 -- KEYS: the stream.
--- ARGV: worker, the idle time to set, then the entry ids to keep.
+-- ARGV: worker, the idle time to set, 'leaving' or 'staying', then the entry ids to keep.
 -- Returns how many were handed back.
 -- They go to a consumer of their own, so that nothing this worker still sends can touch them.
-local stream, worker, idle_ms = KEYS[1], ARGV[1], ARGV[2]
+local stream, worker, idle_ms, is_leaving = KEYS[1], ARGV[1], ARGV[2], ARGV[3] == 'leaving'
 
 allow_over_maxmemory(stream)
 local owned = owned_by(stream, worker, '-', '+')
-for i = 3, #ARGV do owned[ARGV[i]] = nil end
+for i = 4, #ARGV do owned[ARGV[i]] = nil end
 
+-- What a worker still holds as it leaves may be why it does, so that delivery stays counted.
+local options = is_leaving and {'JUSTID'} or {'RETRYCOUNT', '0', 'JUSTID'}
 local count = 0
 for entry in pairs(owned) do
-  call('XCLAIM', stream, GROUP, 'handed-back', '0', entry, 'IDLE', idle_ms, 'RETRYCOUNT', '0', 'JUSTID')
+  call('XCLAIM', stream, GROUP, 'handed-back', '0', entry, 'IDLE', idle_ms, unpack(options))
   count = count + 1
 end
-if #ARGV == 2 then call('XGROUP', 'DELCONSUMER', stream, GROUP, worker) end
+if is_leaving then call('XGROUP', 'DELCONSUMER', stream, GROUP, worker) end
 return count

@@ -50,7 +50,10 @@ def records(file: File, offset: int, delimiter: str) -> Iterator[Line]:
         else:
             try:
                 quoted = chain([line], continuation())
-                cells = next(csv.reader(quoted, delimiter=delimiter, skipinitialspace=True))
+                is_spaced = f'{delimiter} "' in line
+                cells = next(
+                    csv.reader(quoted, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+                )
             except csv.Error as error:
                 raise Malformed(f"in the record at byte {start:,}, {error}") from None
         if any(map(str.strip, cells)):
@@ -58,21 +61,24 @@ def records(file: File, offset: int, delimiter: str) -> Iterator[Line]:
 
 
 def sniff(file: File, wishes: Wishes) -> Dialect:
-    samples = {}
+    samples, faults = {}, {}
     for delimiter in _DELIMITERS:
         try:
             samples[delimiter] = list(islice(records(file, 0, delimiter), _SAMPLE_RECORDS))
-        except Malformed:
-            if delimiter == "," and not samples:
-                raise
+        except Malformed as error:
+            faults[delimiter] = error
+    if faults and all(_width(sample) <= 1 for sample in samples.values()):
+        # With only one column in sight, the delimiter that parts them is one that failed.
+        raise faults.popitem()[1]
     if not any(samples.values()):
         raise Malformed("it is empty")
     delimiter, header = _by_names(samples, wishes) or _by_shape(samples, wishes)
     sample = samples[delimiter]
     if header is None:
-        first = _first_full(sample)
+        first = 0 if wishes.header is False else _first_full(sample)
         names, data = [str(n + 1) for n in range(_width(sample))], sample[first:]
     else:
+        _check_titles(sample[:header], sample[header], wishes)
         names, data = [cell.strip() for cell in sample[header].cells], sample[header + 1 :]
     decimal = wishes.decimal or _decimal(delimiter, data, wishes)
     return Dialect(delimiter, decimal, names, data[0].start if data else sample[-1].end)
@@ -119,6 +125,16 @@ def _by_shape(samples: dict[str, list[Line]], wishes: Wishes) -> tuple[str, int 
     )
 
 
+def _check_titles(titles: Sequence[Line], header: Line, wishes: Wishes) -> None:
+    for line in titles if not wishes.header else ():
+        is_full = len(line.cells) == len(header.cells) and all(map(str.strip, line.cells))
+        if is_full and (not wishes.is_numeric or any(map(is_number, line.cells))):
+            raise Malformed(
+                f"{brief(line.cells)}, above {brief(header.cells)}, may be a title or a row; "
+                "pass --header or --no-header"
+            )
+
+
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
@@ -137,7 +153,8 @@ def _first_full(sample: Sequence[Line]) -> int:
     usual = Counter(map(filled, reversed(sample))).most_common(1)[0][0]
     for place, line in enumerate(sample):
         is_named = len(line.cells) == _width(sample) and filled(line) >= usual - (not line.cells[0])
-        if is_named or is_number(line.cells[0]):
+        has_number = len(line.cells) == _width(sample) and any(map(is_number, line.cells))
+        if is_named or has_number or is_number(line.cells[0]):
             return place
     return 0
 

@@ -71,7 +71,8 @@ def _column(array: pa.Array) -> Column:
             break
         shape.append(lengths[0].as_py())
         flat = flat.flatten()
-    flat = flat.cast(pa.float64()) if pa.types.is_decimal(flat.type) else flat
+    if pa.types.is_decimal(flat.type):
+        flat = flat.cast(pa.float64() if flat.type.scale else pa.int64())
     if flat.null_count or not pa.types.is_primitive(flat.type):
         return list(array.to_pylist())
     return np.reshape(flat.to_numpy(zero_copy_only=False), shape)

@@ -55,13 +55,9 @@ class Plan:
         return cls(**fields)
 
 
-def rows_per_chunk(row_bytes: float) -> int:
-    return max(1, min(_CHUNK_ROWS, int(_CHUNK_BYTES / max(row_bytes, 1))))
-
-
-def even_chunks(rows: int, row_bytes: float, first_row: int = 0) -> list[Chunk]:
-    step = rows_per_chunk(row_bytes)
-    return [Chunk(first_row + at, min(step, rows - at)) for at in range(0, rows, step)]
+def even_chunks(rows: int, row_bytes: float) -> list[Chunk]:
+    step = max(1, min(_CHUNK_ROWS, int(_CHUNK_BYTES / max(row_bytes, 1))))
+    return [Chunk(at, min(step, rows - at)) for at in range(0, rows, step)]
 
 
 def chunks_of_records(records: Iterable[tuple[int, int]]) -> list[Chunk]:

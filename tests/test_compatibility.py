@@ -1,0 +1,122 @@
+"""What has been released. These may grow; changing what is here breaks someone."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import typer
+
+import tensorq
+from scripts.settings_page import page
+from tensorq_broker.address import parse_address
+from tensorq_broker.inspector import Inspector
+from tensorq_broker.link import Link
+from tensorq_cli.main import app
+from tensorq_worker.settings import parse_config
+from tests.support.models import value
+from tests.support.servers import ROOT
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def public_surface():
+    """A line for each public name, with its parameters, and for each command, with its flags."""
+    for name in tensorq.__all__:
+        exported = getattr(tensorq, name)
+        bases = [base.__name__ for base in exported.__mro__[1:] if issubclass(base, Exception)]
+        yield " < ".join([name, *bases])
+        for field in getattr(exported, "__dataclass_fields__", ()):
+            yield f"{name}.{field}"
+        is_built_by_users = name in ("Client", "AsyncClient", "Ragged")
+        for member, found in inspect.getmembers(exported):
+            is_public = not member.startswith("_") or (member == "__init__" and is_built_by_users)
+            if is_public and isinstance(found, property):
+                yield f"{name}.{member}"
+            elif is_public and inspect.isfunction(found) and found.__module__.startswith("tensorq"):
+                parameters = inspect.signature(found).parameters.values()
+                bare = inspect.Signature(
+                    [each.replace(annotation=each.empty) for each in parameters]
+                )
+                yield f"{name}.{member}{bare}"
+    commands = [("tensorq", typer.main.get_command(app))]
+    for path, command in commands:
+        commands += [(f"{path} {n}", each) for n, each in getattr(command, "commands", {}).items()]
+        flags = [flag for each in command.params for flag in (*each.opts, *each.secondary_opts)]
+        yield " ".join([path, *flags])
+
+
+def test_the_public_names_are_pinned():
+    assert list(public_surface()) == (SAMPLES / "public.txt").read_text().splitlines()
+
+
+def test_a_stored_sample_of_format_1_opens_whole(redis, key, client, serve, server, namespace):
+    def binary(fields):
+        return {n: bytes.fromhex(v) if n in ("inputs", "outputs") else v for n, v in fields.items()}
+
+    stored = json.loads((SAMPLES / "format-1.json").read_text())
+    for name, entries in stored["streams"].items():
+        for entry_id, fields in entries.items():
+            redis.xadd(key(name), binary(fields), id=entry_id)
+    for name, fields in stored["hashes"].items():
+        redis.hset(key(name), mapping=binary(fields))
+        if "settled_at" in fields or name == "workers":
+            redis.expire(key(name), 600)
+
+    done, failed = (client.attach("m", name) for name in ("done", "failed"))
+    assert (value(done.result()), done.result().info.queued_ms) == (3, 2)
+    assert (failed.state(), client.attach("m", "cancelled").state()) == ("failed", "cancelled")
+    assert client.describe("m")["serving_default"].inputs["x"] == tensorq.TensorSpec(
+        "float32", (None, 1)
+    )
+    status = client.status("m")
+    assert (status.backlog, status.counters["done"], status.workers[0].version) == (3, 1, 7)
+    with Link(parse_address(server.url)) as link:
+        inspector = Inspector(link, namespace)
+        replayed = inspector.replay("m", *inspector.dead_letters("m"))
+
+    serve()
+    answers = {
+        name: client.attach("m", name).result(30) for name in ("queued", "running", "low", replayed)
+    }
+    assert [value(result) for result in answers.values()] == [5, 7, 9, 11]
+    assert answers["running"].info.attempts == 2
+    assert client.submit("m", {"x": [[2.0]]}, id="queued").state() == "done"
+
+
+def test_a_stored_config_opens():
+    config = parse_config((SAMPLES / "tensorq.toml").read_bytes(), "sample")
+    assert (len(config), config["batch_timeout"], config["pad"]) == (
+        26,
+        0.005,
+        {"ids": 0, "mask": 0},
+    )
+
+
+def test_a_stored_bulk_job_resumes(serve, client, tmp_path):
+    from tensorq._bulk.sources import fingerprint
+
+    source, out = tmp_path / "in.csv", tmp_path / "out"
+    source.write_text("id;x\na;1,5\nb;2\n")
+    out.mkdir()
+    text = (SAMPLES / "bulk-plan-1.json").read_text().replace("FOLDER", str(tmp_path))
+    (out / "_tensorq.json").write_text(text.replace("FINGERPRINT", fingerprint(str(source))))
+    serve()
+    assert client.bulk("m", source, out, key="id", local=True).wait().state == "done"
+    assert (pq.read_table(out)["y"].to_pylist(), len(list(out.glob("part-*")))) == ([[4], [5]], 2)
+
+
+def test_the_settings_page_is_what_the_code_declares():
+    assert (ROOT / "docs/settings.md").read_text() == page() + "\n", "run `make settings-page`"
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for document in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", document.read_text()):
+            target = document.parent / path if path else document
+            assert target.exists(), f"{document.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [each.lower().replace(" ", "-") for each in headings], (
+                f"{path}#{anchor}"
+            )
