@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,8 @@ from .scheduler import Batch, BatchPolicy, Scheduler
 # While steps are shorter than this, one full batch is taken ahead, so that its start and merge
 # overlap the running step. Beside longer steps that gains nothing, and makes `cancel` late.
 _AHEAD_BELOW_SECONDS = 0.25
+# Time for that batch's thread to get into the model, before this one takes the GIL to settle.
+_YIELD_SECONDS = 0.0003
 
 
 class Ended(Exception):
@@ -70,11 +73,14 @@ class Handoff:
     def step_ended(self, seconds: float | None) -> None:
         """`None` if nothing in the batch was left to run."""
         with self._has_work:
+            is_next_waiting = self._stepping > self._concurrency
             self._stepping -= 1
             self.last_step_seconds = self.last_step_seconds if seconds is None else seconds
             self._scheduler.note_step_ended(self._clock())
             if self._scheduler:
                 self._has_work.notify()
+        if is_next_waiting and (seconds or 0) > 10 * _YIELD_SECONDS:
+            time.sleep(_YIELD_SECONDS)
 
     def settled(self) -> None:
         with self._has_work:
