@@ -10,6 +10,7 @@ from .models import LENET, MLP
 from .report import FOLDER, ratio, row
 
 IN_FLIGHT = 256
+SIDE_BY_SIDE = "tensorq, 2 steps of 1 thread"
 CURVE = (1, 4, 16, 64, 256)
 
 
@@ -25,12 +26,17 @@ def _compare(workload, rounds):
         worker = stack.enter_context(servers.tensorq(url, workload))
         bare = stack.enter_context(servers.bare(workload))
         port = stack.enter_context(servers.mosec(workload))
+        other_url = stack.enter_context(servers.redis())
+        stack.enter_context(
+            servers.tensorq(other_url, workload, "--concurrency", 2, "--threads", 1)
+        )
         rq_url = stack.enter_context(servers.redis())
         stack.enter_context(servers.rq(rq_url, workload))
         systems = {
             "tensorq": partial(loads.tensorq_threads, url, name, inputs),
             "Mosec": partial(loads.mosec, port, inputs),
             "tensorq, asyncio": partial(loads.tensorq_tasks, url, name, inputs),
+            SIDE_BY_SIDE: partial(loads.tensorq_threads, other_url, name, inputs),
             "RQ": partial(loads.rq, rq_url, name, inputs),
         }
         runs, bare_runs = defaultdict(list), []
@@ -55,7 +61,7 @@ def _compare(workload, rounds):
             f"{median(rates[system]):,.0f}/s",
             f"alone {median(lone[system]) * 1e3:.2f} ms",
         )
-    for system in ("tensorq", "tensorq, asyncio"):
+    for system in ("tensorq", "tensorq, asyncio", SIDE_BY_SIDE):
         ratio(f"{name}: {system} / Mosec, throughput", rates[system], rates["Mosec"])
     ratio(f"{name}: tensorq / Mosec, lone p50", lone["tensorq"], lone["Mosec"])
     ratio(f"{name}: Mosec / bare model", rates["Mosec"], rates["bare model"])
