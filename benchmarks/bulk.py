@@ -30,17 +30,18 @@ def _data_set(inputs, rows):
 
 
 def speed(rounds):
-    for workload, rows in ((LENET, 30_000), (MLP, 600_000)):
+    for workload, rows in ((LENET, 40_000), (MLP, 800_000)):
         with (
             servers.redis() as url,
             servers.tensorq(url, workload),
             servers.bare(workload) as bare,
             servers.bulk_worker(url),
+            servers.bulk_worker(url),
             _data_set(workload.inputs, rows) as source,
             tensorq.Client(url) as client,
         ):
             pairs = []
-            for turn in range(min(rounds, 5)):
+            for turn in range(min(rounds, 3)):
                 began, out = time.perf_counter(), source.with_name(f"out{turn}")
                 client.bulk(workload.name, source, out).wait()
                 pairs.append((rows / (time.perf_counter() - began), bare(workload.batch, 3)[0]))

@@ -1,6 +1,7 @@
 """Prints docs/settings.md, from the settings as the code declares them."""
 
-from tensorq_worker.settings import SETTINGS, SWITCH
+from tensorq_worker.setting_kinds import SWITCH
+from tensorq_worker.settings import SETTINGS
 
 HEAD = """\
 # Settings
@@ -10,8 +11,8 @@ HEAD = """\
 A setting comes from its flag, else its variable, else `tensorq.toml` in the model's folder, else
 its default. `max_batch_size` in the file is `--max-batch-size` and `TENSORQ_MAX_BATCH_SIZE`. A
 switch such as `warm_up` is `--warm-up` or `--no-warm-up`, and `true` or `false` elsewhere. Durations
-read `5ms`, `30s`, `5m`, `1h` or `7d`. The file is read once, at start-up; an unknown key in it is
-an error.
+read `5ms`, `30s`, `5m`, `1h` or `7d`. The file is read once, at start-up; an unknown key in
+it is an error.
 
 ## Connection
 

@@ -10,9 +10,11 @@ import typer
 
 import tensorq
 from scripts.settings_page import page
+from tensorq._result import ResultInfo
 from tensorq_broker.address import parse_address
 from tensorq_broker.inspector import Inspector
 from tensorq_broker.link import Link
+from tensorq_broker.status import WorkerStatus
 from tensorq_cli.main import app
 from tensorq_worker.settings import parse_config
 from tests.support.models import value
@@ -40,6 +42,8 @@ def public_surface():
                     [each.replace(annotation=each.empty) for each in parameters]
                 )
                 yield f"{name}.{member}{bare}"
+    for returned in (ResultInfo, WorkerStatus):
+        yield " ".join([returned.__name__, *returned.__dataclass_fields__])
     commands = [("tensorq", typer.main.get_command(app))]
     for path, command in commands:
         commands += [(f"{path} {n}", each) for n, each in getattr(command, "commands", {}).items()]

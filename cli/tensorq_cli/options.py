@@ -15,7 +15,8 @@ from tensorq_broker.address import parse_address
 from tensorq_broker.inspector import Inspector
 from tensorq_broker.keys import DEFAULT_NAMESPACE
 from tensorq_broker.link import Link
-from tensorq_worker.settings import SETTINGS, SWITCH, Setting, parse_setting
+from tensorq_worker.setting_kinds import SWITCH
+from tensorq_worker.settings import SETTINGS, Setting, parse_setting
 
 Command = Callable[..., None]
 

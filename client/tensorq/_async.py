@@ -19,10 +19,11 @@ from tensorq_broker.records import State
 from tensorq_broker.signatures import Signature
 from tensorq_broker.status import Status
 
+from ._arguments import check_limits
+from ._base import LAST_CALL_SECONDS, BaseClient, BaseHandle, map_ticket, silence
 from ._channel import Channel
 from ._errors import RequestFailed
 from ._result import Result
-from ._session import LAST_CALL_SECONDS, BaseClient, BaseHandle, check_limits, map_ticket, silence
 from ._tickets import Ticket, resolve
 
 

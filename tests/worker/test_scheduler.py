@@ -99,7 +99,7 @@ class TestTheEndOfTheHandoff:
                 rows.append(batch.rows)
                 taken.release()
                 assert gate is None or gate.wait(30)
-                handoff.step_ended(1.0)
+                handoff.step_ended(batch, 1.0)
                 handoff.settled()
             return rows
 

@@ -63,21 +63,22 @@ class Handoff:
                 if self._scheduler and (is_free or self._can_go_ahead()):
                     batch = self._scheduler.take(now, ahead=not is_free)
                     if batch is not None:
-                        self._note_taken()
+                        self._note_taken(batch)
                         return batch
                 wait = self._scheduler.next_due() - now if is_free else math.inf
                 self._has_work.wait(None if wait == math.inf else wait)
             self._has_work.notify_all()
             return None
 
-    def step_ended(self, seconds: float | None) -> None:
+    def step_ended(self, batch: Batch, seconds: float | None) -> None:
         """`None` if nothing in the batch was left to run."""
         with self._has_work:
             is_next_waiting = self._stepping > self._concurrency
             self._stepping -= 1
             self.last_step_seconds = self.last_step_seconds if seconds is None else seconds
             self._scheduler.note_step_ended(self._clock())
-            if self._scheduler:
+            # Between a request's pieces this thread has nothing to settle, and goes on itself.
+            if self._scheduler and not batch.is_continued:
                 self._has_work.notify()
         if is_next_waiting and (seconds or 0) > 10 * _YIELD_SECONDS:
             time.sleep(_YIELD_SECONDS)
@@ -122,10 +123,12 @@ class Handoff:
             return False
         return self.last_step_seconds < _AHEAD_BELOW_SECONDS and self._stepping == self._concurrency
 
-    def _note_taken(self) -> None:
+    def _note_taken(self, batch: Batch) -> None:
+        """Waking a thread costs as much as a small step, so only those with work are woken."""
         self._stepping += 1
         self._unsettled += 1
-        for has_room in self._has_room.values():
-            has_room.notify()
-        if self._scheduler:
+        for priority, has_room in self._has_room.items():
+            if self._scheduler.room(priority)[0]:
+                has_room.notify()
+        if self._scheduler and (self._stepping < self._concurrency or not batch.is_continued):
             self._has_work.notify()

@@ -28,6 +28,10 @@ class Batch(NamedTuple):
     rows: int
     span: tuple[int, int] | None = None  # The rows to run, if its one job takes several steps.
 
+    @property
+    def is_continued(self) -> bool:
+        return self.span is not None and self.span[1] < self.jobs[0].rows
+
 
 @dataclass
 class _Group:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from tensorq_broker.consumer import Consumer
 from tensorq_broker.errors import Unavailable
@@ -112,7 +113,7 @@ class Service:
 
     def _run(self) -> None:
         while batch := self._handoff.take():
-            self._runner.run(batch, self._handoff.step_ended)
+            self._runner.run(batch, partial(self._handoff.step_ended, batch))
             self._handoff.settled()
             del batch  # Or an idle thread would keep a retired version alive.
 

@@ -1,27 +1,21 @@
 """Every setting, declared once: flags, variables, TOML keys and the reference come from here."""
 
 import difflib
-import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from tensorq_broker.errors import brief
+
+from . import setting_kinds as kinds
+from .setting_kinds import Kind
 
 CONFIG_FILE = "tensorq.toml"
 
 
 class SettingError(ValueError):
     pass
-
-
-class Kind(NamedTuple):
-    """`parse` takes a flag's text or a TOML value, and raises ValueError if it is not `accepts`."""
-
-    metavar: str
-    accepts: str
-    parse: Callable[[Any], Any]
 
 
 class Setting(NamedTuple):
@@ -41,111 +35,6 @@ class Setting(NamedTuple):
         return f"TENSORQ_{self.name.upper()}"
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError
-
-
-def _whole(least: int, most: int) -> Kind:
-    def parse(value: object) -> int:
-        _require(re.fullmatch(r"[0-9]+", str(value).strip()))
-        _require(least <= int(str(value)) <= most)
-        return int(str(value))
-
-    return Kind("N", f"a whole number from {least} to {most}", parse)
-
-
-def _scaled(value: object, units: Mapping[str, float]) -> float:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([a-z]*)", str(value).strip().lower())
-    if match is None or not (match[2] in units or (float(match[1]) == 0 and not match[2])):
-        raise ValueError
-    return float(match[1]) * units.get(match[2], 0)
-
-
-def _seconds(value: object) -> float:
-    return _scaled(value, {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400})
-
-
-def _duration(least: str, most: str, auto: bool = False) -> Kind:
-    def parse(value: object) -> float | None:
-        if auto and str(value).strip().lower() == "auto":
-            return None
-        _require(_seconds(least) <= _seconds(value) <= _seconds(most))
-        return _seconds(value)
-
-    accepts = f"{'auto, or ' if auto else ''}a duration with its unit, from {least} to {most}"
-    return Kind("DURATION", accepts, parse)
-
-
-def _size(value: object) -> int:
-    units = {
-        "": 1,
-        "b": 1,
-        "kb": 1e3,
-        "mb": 1e6,
-        "gb": 1e9,
-        "kib": 2**10,
-        "mib": 2**20,
-        "gib": 2**30,
-    }
-    size = int(_scaled(value, units))
-    _require(size >= 1)
-    return size
-
-
-def _choice(*choices: str) -> Kind:
-    def parse(value: object) -> str:
-        text = {"true": "on", "false": "off"}.get(str(value).lower(), str(value).strip().lower())
-        _require(text in choices)
-        return text
-
-    return Kind("|".join(choices), " or ".join(choices), parse)
-
-
-def _switch(value: object) -> bool:
-    text = str(value).strip().lower()
-    _require(text in ("true", "false", "1", "0", "on", "off", "yes", "no"))
-    return text in ("true", "1", "on", "yes")
-
-
-def _items(value: object) -> list[str]:
-    items = value if isinstance(value, list) else str(value).split(",")
-    return [str(item).strip() for item in items if str(item).strip()]
-
-
-def _devices(value: object) -> tuple[str, ...]:
-    names = tuple(name.lower() for name in _items(value))
-    if names == ("auto",):
-        return ()
-    _require(all(re.fullmatch(r"[cg]pu:(0|[1-9][0-9]?)", name) for name in names))
-    _require(len(set(names)) == len(names) and len({name[:3] for name in names}) == 1)
-    return names
-
-
-def _sizes(value: object) -> tuple[int, ...]:
-    return tuple(sorted({_whole(1, 65536).parse(item) for item in _items(value)}))
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    _require(isinstance(value, list) and all(isinstance(item, str) for item in value))
-    return tuple(value)
-
-
-def _fills(value: Any) -> dict[str, Any]:
-    _require(isinstance(value, dict))
-    _require(all(isinstance(fill, int | float | str) for fill in value.values()))
-    return dict(value)
-
-
-def _text(value: Any) -> str:
-    _require(isinstance(value, str))
-    return str(value)
-
-
-SIZE = Kind("SIZE", "a size such as 500kB or 64MiB", _size)
-SWITCH = Kind("", "true or false", _switch)
-
-
 def _setting(
     default: object, kind: Kind, help: str, *, per_process: bool = False, toml_only: bool = False
 ) -> Any:
@@ -159,129 +48,136 @@ class Settings:
 
     max_batch_size: int = _setting(
         64,
-        _whole(1, 65536),
+        kinds.whole(1, 65536),
         "Rows in one step, over all replicas. Higher gives more throughput and longer steps.",
     )
     batch_timeout: float | None = _setting(
         "auto",
-        _duration("0ms", "1h", auto=True),
+        kinds.duration("0ms", "1h", auto=True),
         "How long a request may wait for its batch to fill, from its arrival in Redis. auto waits "
         "up to 2 ms, and only while more rows seem to be coming.",
     )
     batching: str = _setting(
         "auto",
-        _choice("auto", "on", "off"),
+        kinds.choice("auto", "on", "off"),
         "auto merges requests where a probe shows that safe; on skips the probe, on your word; "
         "off never merges.",
     )
     concurrency: int = _setting(
-        1, _whole(1, 64), "Steps at once on one loaded model. Each needs its own device memory."
+        1,
+        kinds.whole(1, 64),
+        "Steps at once on one loaded model. Each needs its own device memory.",
     )
     devices: tuple[str, ...] = _setting(
         "auto",
-        Kind("LIST", "auto, or devices of one kind such as gpu:0,gpu:1 or cpu:0,cpu:1", _devices),
+        kinds.DEVICES,
         "One replica runs on each. auto is all GPUs, else the CPU; cpu:N are logical CPUs.",
         per_process=True,
     )
     lease: float = _setting(
         "15s",
-        _duration("200ms", "1d"),
+        kinds.duration("200ms", "1d"),
         "How long a silent worker keeps its requests. Lower recovers sooner from a crash; too low "
         "takes a pause for one. Give all of a model's workers the same.",
     )
     max_attempts: int = _setting(
         3,
-        _whole(1, 100),
+        kinds.whole(1, 100),
         "Starts before a request fails as worker_lost. 1 never runs a request twice, but fails "
         "whatever a dying worker had started.",
     )
     step_timeout: float = _setting(
         "5m",
-        _duration("100ms", "1d"),
+        kinds.duration("100ms", "1d"),
         "The worker exits if a step, or decoding, takes longer. Keep it above the slowest step.",
     )
     grace: float = _setting(
         "25s",
-        _duration("0s", "1d"),
+        kinds.duration("0s", "1d"),
         "Time to finish after SIGTERM. Keep it above one step, and below the platform's kill.",
         per_process=True,
     )
     result_ttl: float = _setting(
         "1h",
-        _duration("1ms", "3650d"),
+        kinds.duration("1ms", "3650d"),
         "How long a settled record stays, unless its request says. Unread results fill Redis.",
     )
     reload_interval: float = _setting(
-        "10s", _duration("0s", "1d"), "How often to look for a new version. 0 never looks."
+        "10s", kinds.duration("0s", "1d"), "How often to look for a new version. 0 never looks."
     )
     warm_up: bool = _setting(
-        True, SWITCH, "Run the model before the first claim. Without it, first requests are slow."
+        True,
+        kinds.SWITCH,
+        "Run the model before the first claim. Without it, first requests are slow.",
     )
-    burst: bool = _setting(False, SWITCH, "Exit once no request is left.", per_process=True)
+    burst: bool = _setting(False, kinds.SWITCH, "Exit once no request is left.", per_process=True)
     metrics_port: int = _setting(
         0,
-        _whole(0, 65535),
+        kinds.whole(0, 65535),
         "Serve /metrics, /livez and /readyz on this port. 0 serves nothing.",
         per_process=True,
     )
     metrics_host: str = _setting(
         "127.0.0.1",
-        Kind("HOST", "an address", _text),
+        kinds.HOST,
         "The address that the metrics port binds to. It has no authentication.",
         per_process=True,
     )
     log_format: str = _setting(
-        "text", _choice("text", "json"), "Logs are one line an event.", per_process=True
+        "text", kinds.choice("text", "json"), "Logs are one line an event.", per_process=True
     )
     max_request_bytes: int = _setting(
-        "64MiB", SIZE, "Larger inputs fail as invalid_input, without being decoded."
+        "64MiB", kinds.SIZE, "Larger inputs fail as invalid_input, without being decoded."
     )
     max_waiting_bytes: int = _setting(
         "128MiB",
-        SIZE,
+        kinds.SIZE,
         "The worker stops claiming while this much input waits for a step. It bounds memory, and "
         "also the size of a batch.",
     )
     threads: int = _setting(
         0,
-        _whole(0, 1024),
+        kinds.whole(0, 1024),
         "CPU threads inside one TensorFlow op. 0 is one for each core.",
         per_process=True,
     )
     onednn: str = _setting(
         "auto",
-        _choice("auto", "on", "off"),
+        kinds.choice("auto", "on", "off"),
         "oneDNN's CPU kernels: much faster or much slower, by model. auto leaves it to TensorFlow.",
         per_process=True,
     )
     xla: bool = _setting(
-        False, SWITCH, "Compile the model with XLA: once for each shape, so see batch_sizes."
+        False, kinds.SWITCH, "Compile the model with XLA: once for each shape, so see batch_sizes."
     )
     batch_sizes: tuple[int, ...] = _setting(
         "",
-        Kind("LIST", "whole numbers such as 8,32,64", _sizes),
+        kinds.SIZES,
         "Fill each replica's share up to the next of these row counts; the filler is dropped. "
         "With xla, the default is the powers of 4.",
     )
     pad: dict[str, Any] = _setting(
         {},
-        Kind("", "a table of input names and fill values", _fills),
+        kinds.FILLS,
         "Pad these inputs along axis 1, so that different lengths merge. It changes the answers "
         "of a model that has no mask.",
         toml_only=True,
     )
     pad_multiple: int = _setting(
-        1, _whole(1, 65536), "Round the padded length up to a multiple of this.", toml_only=True
+        1,
+        kinds.whole(1, 65536),
+        "Round the padded length up to a multiple of this.",
+        toml_only=True,
     )
     mask: str = _setting(
         "",
-        Kind("", "an input's name", _text),
+        kinds.NAME,
         "An input that is all ones when a request leaves it out.",
         toml_only=True,
     )
     trim: tuple[str, ...] = _setting(
         [],
-        Kind("", "a list of output names", _names),
+        kinds.NAMES,
         "Cut these outputs back to the request's own length along axis 1.",
         toml_only=True,
     )
@@ -300,7 +196,7 @@ def parse_setting(name: str, value: object, where: str) -> Any:
 
 
 def parse_duration(value: str, where: str) -> float:
-    return float(_parse(_duration("0ms", "3650d"), value, where))
+    return float(_parse(kinds.duration("0ms", "3650d"), value, where))
 
 
 def _parse(kind: Kind, value: object, where: str) -> Any:

@@ -1,0 +1,124 @@
+"""The kinds of value that a setting can take, and how each is read."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    """`parse` takes a flag's text or a TOML value, and raises ValueError if it is not `accepts`."""
+
+    metavar: str
+    accepts: str
+    parse: Callable[[Any], Any]
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def whole(least: int, most: int) -> Kind:
+    def parse(value: object) -> int:
+        _require(re.fullmatch(r"[0-9]+", str(value).strip()))
+        _require(least <= int(str(value)) <= most)
+        return int(str(value))
+
+    return Kind("N", f"a whole number from {least} to {most}", parse)
+
+
+def _scaled(value: object, units: Mapping[str, float]) -> float:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([a-z]*)", str(value).strip().lower())
+    if match is None or not (match[2] in units or (float(match[1]) == 0 and not match[2])):
+        raise ValueError
+    return float(match[1]) * units.get(match[2], 0)
+
+
+def _seconds(value: object) -> float:
+    return _scaled(value, {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400})
+
+
+def duration(least: str, most: str, auto: bool = False) -> Kind:
+    def parse(value: object) -> float | None:
+        if auto and str(value).strip().lower() == "auto":
+            return None
+        _require(_seconds(least) <= _seconds(value) <= _seconds(most))
+        return _seconds(value)
+
+    accepts = f"{'auto, or ' if auto else ''}a duration with its unit, from {least} to {most}"
+    return Kind("DURATION", accepts, parse)
+
+
+def _size(value: object) -> int:
+    units = {
+        "": 1,
+        "b": 1,
+        "kb": 1e3,
+        "mb": 1e6,
+        "gb": 1e9,
+        "kib": 2**10,
+        "mib": 2**20,
+        "gib": 2**30,
+    }
+    size = int(_scaled(value, units))
+    _require(size >= 1)
+    return size
+
+
+def choice(*choices: str) -> Kind:
+    def parse(value: object) -> str:
+        text = {"true": "on", "false": "off"}.get(str(value).lower(), str(value).strip().lower())
+        _require(text in choices)
+        return text
+
+    return Kind("|".join(choices), " or ".join(choices), parse)
+
+
+def _switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    _require(text in ("true", "false", "1", "0", "on", "off", "yes", "no"))
+    return text in ("true", "1", "on", "yes")
+
+
+def _items(value: object) -> list[str]:
+    items = value if isinstance(value, list) else str(value).split(",")
+    return [str(item).strip() for item in items if str(item).strip()]
+
+
+def _devices(value: object) -> tuple[str, ...]:
+    names = tuple(name.lower() for name in _items(value))
+    if names == ("auto",):
+        return ()
+    _require(all(re.fullmatch(r"[cg]pu:(0|[1-9][0-9]?)", name) for name in names))
+    _require(len(set(names)) == len(names) and len({name[:3] for name in names}) == 1)
+    return names
+
+
+def _sizes(value: object) -> tuple[int, ...]:
+    return tuple(sorted({whole(1, 65536).parse(item) for item in _items(value)}))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    _require(isinstance(value, list) and all(isinstance(item, str) for item in value))
+    return tuple(value)
+
+
+def _fills(value: Any) -> dict[str, Any]:
+    _require(isinstance(value, dict))
+    _require(all(isinstance(fill, int | float | str) for fill in value.values()))
+    return dict(value)
+
+
+def _text(value: Any) -> str:
+    _require(isinstance(value, str))
+    return str(value)
+
+
+SIZE = Kind("SIZE", "a size such as 500kB or 64MiB", _size)
+SWITCH = Kind("", "true or false", _switch)
+DEVICES = Kind("LIST", "auto, or devices of one kind such as gpu:0,gpu:1 or cpu:0,cpu:1", _devices)
+SIZES = Kind("LIST", "whole numbers such as 8,32,64", _sizes)
+FILLS = Kind("", "a table of input names and fill values", _fills)
+NAMES = Kind("", "a list of output names", _names)
+HOST = Kind("HOST", "an address", _text)
+NAME = Kind("", "an input's name", _text)
