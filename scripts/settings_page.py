@@ -10,9 +10,9 @@ HEAD = """\
 
 A setting comes from its flag, else its variable, else `tensorq.toml` in the model's folder, else
 its default. `max_batch_size` in the file is `--max-batch-size` and `TENSORQ_MAX_BATCH_SIZE`. A
-switch such as `warm_up` is `--warm-up` or `--no-warm-up`, and `true` or `false` elsewhere. Durations
-read `5ms`, `30s`, `5m`, `1h` or `7d`. The file is read once, at start-up; an unknown key in
-it is an error.
+switch such as `warm_up` is `--warm-up` or `--no-warm-up`, and `true` or `false` elsewhere.
+Durations read `5ms`, `30s`, `5m`, `1h` or `7d`. The file is read once, at start-up; an unknown
+key in it is an error.
 
 ## Connection
 
