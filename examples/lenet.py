@@ -43,3 +43,4 @@ def train(path, epochs=3):
 
 if __name__ == "__main__":
     train(sys.argv[1])
+    print(f"saved in {sys.argv[1]}")

@@ -1,6 +1,5 @@
 """Prints docs/settings.md, from the settings as the code declares them."""
 
-from tensorq_worker.setting_kinds import SWITCH
 from tensorq_worker.settings import SETTINGS
 
 HEAD = """\
@@ -44,8 +43,7 @@ def page():
             "|---|---|---|---|",
         ]
         for s in filter(belongs, SETTINGS.values()):
-            default = str(s.default).lower() if s.kind is SWITCH else s.default
-            shown = "" if default in ("", {}, []) else f"`{default}`"
+            shown = s.shown_default and f"`{s.shown_default}`"
             lines.append(f"| `{s.name}` | {shown} | {s.kind.accepts} | {s.help} |")
     return "\n".join(lines)
 

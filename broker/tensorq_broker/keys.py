@@ -17,7 +17,7 @@ is_name = re.compile(r"[A-Za-z0-9_.:-]{1,128}").fullmatch
 
 def checked_name(what: str, name: object) -> str:
     if not isinstance(name, str) or not is_name(name):
-        raise Malformed(f"{what} {brief(name)} must be 1 to 128 of A-Z a-z 0-9 _ . : -")
+        raise Malformed(f"{what} {brief(name)} must be text: 1 to 128 of A-Z a-z 0-9 _ . : -")
     return name
 
 

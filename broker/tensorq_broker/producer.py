@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
-from . import scripts
+from . import codec, scripts
 from .entries import Entry, Options
 from .keys import Keys, Priority
 from .link import Argument, Link
 from .records import DEFAULT_RESULT_TTL_MS, Record, as_dict, parse_record
+from .tensors import BARE
 
 # What `submit` returns in place of an entry id.
 BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
@@ -49,7 +50,9 @@ def pack_terms(options: Options, priority: Priority, digest: str = "") -> bytes:
 def digest_of(inputs: bytes, options: Options) -> str:
     """Tells a repeat of a request from another that brings the same id."""
     digest = hashlib.sha256(json.dumps([options.signature, options.outputs]).encode())
-    digest.update(inputs)
+    tensors = list(codec.decode(inputs).values())
+    # A model's only input is the same input with or without its name.
+    digest.update(codec.encode({BARE: tensors[0]}) if len(tensors) == 1 else inputs)
     return digest.hexdigest()[:32]
 
 

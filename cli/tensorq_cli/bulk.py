@@ -27,7 +27,6 @@ _STOP_SECONDS = 20
 _RqUrl = Annotated[
     str | None, typer.Option(help="RQ's own Redis, which a cluster needs. Else TENSORQ_RQ_URL.")
 ]
-_Names = Annotated[str | None, typer.Option(metavar="A,B,...", help="Comma-separated names.")]
 
 
 @with_connection
@@ -35,12 +34,20 @@ def run(
     model: Model,
     source: Annotated[str, typer.Argument(metavar="IN", help="One file, local or a URL.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A folder for Parquet parts.")],
-    columns: _Names = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B", help="What feeds a single input; else all.")
+    ] = None,
     key: Annotated[str | None, typer.Option(help="A column to carry through.")] = None,
     signature: Annotated[str | None, typer.Option(help="Else the model's default.")] = None,
-    outputs: _Names = None,
-    header: Annotated[bool | None, typer.Option(help="Where a CSV file does not show it.")] = None,
-    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="Likewise.")] = None,
+    outputs: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The outputs to keep; else all.")
+    ] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether a CSV file has one, if unclear.")
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="A CSV file's decimal mark, if unclear.")
+    ] = None,
     local: Annotated[bool, typer.Option("--local", help="Run here, with no bulk worker.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id and leave.")] = False,
     rq_url: _RqUrl = None,
@@ -188,6 +195,7 @@ def _follow(job: BulkJob) -> BulkStatus:
 
 def _summary(status: BulkStatus) -> str:
     counts = f"{status.rows_done:,} of {status.rows:,} rows, {status.rows_failed:,} with an error"
+    counts += " (see the error column)" if status.rows_failed else ""
     return f"{status.state}: {counts}, in {status.out}" + (
         f"; {status.message}" if status.message else ""
     )

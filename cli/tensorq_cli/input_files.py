@@ -14,6 +14,8 @@ def read_inputs(file: Path) -> Tensors:
     suffix = file.suffix.lower()
     if suffix not in (".npy", ".npz", ".json"):
         raise Malformed(f"{file} must be a .npy, .npz or .json file")
+    if not file.exists():
+        raise Malformed(f"{file} does not exist")
     if file.stat().st_size > 8 * codec.MAX_REQUEST_BYTES:
         raise Malformed(f"{file} is too large for one request; use `tensorq bulk run`")
     try:

@@ -23,18 +23,14 @@ Command = Callable[..., None]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-Namespace = Annotated[
-    str, typer.Option(envvar="TENSORQ_NAMESPACE", help="The keys' prefix.", rich_help_panel="Redis")
-]
+Namespace = Annotated[str, typer.Option(envvar="TENSORQ_NAMESPACE", help="The keys' prefix.")]
 _Url = Annotated[
     str | None,
-    typer.Option(help="Else TENSORQ_URL, REDIS_URL, then localhost.", rich_help_panel="Redis"),
+    typer.Option(help="Else TENSORQ_URL, REDIS_URL, then localhost."),
 ]
 _TlsVerify = Annotated[
     bool,
-    typer.Option(
-        envvar="TENSORQ_TLS_VERIFY", help="Check the server's certificate.", rich_help_panel="Redis"
-    ),
+    typer.Option(envvar="TENSORQ_TLS_VERIFY", help="Check the server's certificate."),
 ]
 
 
@@ -84,12 +80,9 @@ def with_settings(names: Collection[str] = SETTINGS) -> Callable[[Command], Comm
 
 def _flag(setting: Setting) -> inspect.Parameter:
     option = typer.Option(
-        help=setting.help,
+        help=f"{setting.help} Default: {setting.shown_default or 'none'}.",
         metavar=setting.kind.metavar or None,
-        show_default=str(setting.default).lower()
-        if setting.kind is SWITCH
-        else str(setting.default) or False,
-        rich_help_panel="Settings (also TENSORQ_NAME, or name in tensorq.toml)",
+        show_default=False,
     )
     kind = bool | None if setting.kind is SWITCH else str | None
     return _parameter(setting.name, Annotated[kind, option], None)

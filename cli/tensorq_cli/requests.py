@@ -1,5 +1,6 @@
 """`predict` and `show`: one request at a time."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,6 +34,8 @@ def predict(
     """Send one request, and print its outputs as JSON."""
     seconds, tensors = parse_duration(timeout, "--timeout"), read_inputs(file)
     with connection.client() as client:
+        if not client.status(model).workers:
+            print(f"no worker is serving {model}; waiting up to {timeout}", file=sys.stderr)
         result = client.predict(
             model,
             tensors.get(BARE, tensors),

@@ -112,6 +112,7 @@ def _model_view(now: Status, activity: Activity) -> Iterator[RenderableType]:
     yield table(["", ""], rows)
     if now.workers:
         headers = ["worker", "version", "devices", "rows", "step"]
+        yield Text()
         yield table(headers, (_worker_row(worker, now.at) for worker in now.workers))
     else:
         yield Text("no live worker", style="red")
@@ -119,7 +120,7 @@ def _model_view(now: Status, activity: Activity) -> Iterator[RenderableType]:
 
 
 def _worker_row(worker: WorkerStatus, at: int) -> list[object]:
-    silence, step = at - worker.seen_at, Text("idle")
+    silence, step = at - worker.seen_at, Text("-")
     if silence > 3000:
         step = Text(f"silent for {duration(silence)}", style="red")
     elif worker.step_started_at is not None:

@@ -74,7 +74,10 @@ class Channel:
         """Send the ticket's request or, if it brings none, watch the one with its id."""
         if not self._waiting.add(ticket):
             raise errors.closed(ticket.id)
-        (self._to_send if ticket.inputs else self._to_look_at).append(ticket)
+        if ticket.inputs:
+            self._to_send.append(ticket)
+        else:
+            self.look_at([ticket])
         if not self._work.is_set():
             self._work.set()
         if not ticket.until_accepted:
@@ -82,8 +85,11 @@ class Channel:
         return ticket
 
     def look_at(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            if not ticket.awaits_look:  # Or polls could pile up faster than they are served.
+                ticket.awaits_look = True
+                self._to_look_at.append(ticket)
         if tickets:
-            self._to_look_at.extend(tickets)
             self._work.set()
 
     def last_call(self, ticket: Ticket) -> None:
@@ -161,8 +167,7 @@ class Channel:
         tickets = self._waiting.all()
         spent = [ticket for ticket in tickets if max(ticket.created, failing_since) <= limit]
         self._fail(spent, partial(errors.BrokerUnavailable, str(error)))
-        queued = set(self._to_look_at.copy())
-        self._to_look_at.extend(t for t in tickets if not t.done and t not in queued)
+        self.look_at(tickets)
 
     def _submit_some(self, source: deque[Ticket]) -> None:
         tickets: list[Ticket] = []
@@ -208,7 +213,9 @@ class Channel:
 
     def _refusal(self, reply: str, request_id: str) -> TensorqError:
         if reply == ID_TAKEN:
-            return errors.InvalidInput(f"id {request_id!r} is taken by another request", request_id)
+            return errors.InvalidInput(
+                f"id {request_id!r} is taken, by other inputs or options", request_id
+            )
         if reply == MEMORY_FULL:
             return errors.QueueFull("Redis is over maxmemory", request_id)
         limit = self._policy.max_backlog
@@ -217,8 +224,8 @@ class Channel:
     def _queue_polls(self, now: float) -> None:
         self._poll_at = now + _POLL_EVERY
         for ticket in self._waiting.all():
-            if now >= (ticket.look_at or ticket.created + _POLL_EVERY):
-                self._to_look_at.append(ticket)
+            if not ticket.awaits_look and now >= (ticket.look_at or ticket.created + _POLL_EVERY):
+                self.look_at([ticket])
             if not ticket.has_own_id:
                 self._poll_at = now + _POLL_UNHEARD_EVERY
 
@@ -226,7 +233,9 @@ class Channel:
         taken = [
             self._to_look_at.popleft() for _ in range(min(len(self._to_look_at), _TRIP_REQUESTS))
         ]
-        tickets = [ticket for ticket in dict.fromkeys(taken) if not ticket.done]
+        for ticket in taken:
+            ticket.awaits_look = False
+        tickets = [ticket for ticket in taken if not ticket.done]
         # A request that Redis has not accepted has no record to read.
         known = [t for t in tickets if (t.entry or not t.inputs) and not t.until_accepted]
         if known:

@@ -112,7 +112,10 @@ class Session:
         if request_id is not None:
             options = options_of(*asked)
             ticket.id, ticket.has_own_id = valid_name("id", request_id), False
-            ticket.terms = pack_terms(options, priority, digest_of(ticket.inputs, options))
+            try:
+                ticket.terms = pack_terms(options, priority, digest_of(ticket.inputs, options))
+            except Malformed as error:
+                raise InvalidInput(str(error), request_id) from None
         return ticket
 
     def describe(self, model: str) -> dict[str, Signature]:

@@ -31,6 +31,7 @@ class Ticket:
     was_sent = False
     may_be_in_transit = False  # A submit got no reply, and may yet reach Redis.
     is_last_call = False  # The caller's time is up: one more look decides.
+    awaits_look = False
     looks = 0
     look_at = 0.0
 

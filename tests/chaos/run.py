@@ -86,7 +86,7 @@ class Run(ExitStack):
         victim = self._random.choice(self._workers)
         self._history.add("died", victim=victim.pid, by="kill")
         victim.kill()
-        time.sleep(LEASE + 1)  # So that the next fault does not lengthen this recovery.
+        time.sleep(LEASE + 2)  # So that the next fault does not lengthen this recovery.
 
     def stall(self):
         victim, seconds = self._random.choice(self._workers), LEASE * self._random.uniform(1.3, 1.6)

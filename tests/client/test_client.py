@@ -42,7 +42,7 @@ def test_requests_wait_for_the_first_worker(serve, client, server, namespace):
 
 def test_an_id_may_be_repeated_only_with_the_same_inputs(client):
     client.submit("m", row(1), id="a")
-    client.submit("m", row(1), id="a")
+    client.submit("m", {"x": row(1)}, id="a")
     with pytest.raises(tensorq.InvalidInput, match="taken") as caught:
         client.submit("m", row(2), id="a")
     assert (caught.value.request_id, client.status("m").backlog) == ("a", 1)

@@ -31,6 +31,12 @@ class Setting(NamedTuple):
         return "--" + self.name.replace("_", "-")
 
     @property
+    def shown_default(self) -> str:
+        if isinstance(self.default, bool):
+            return str(self.default).lower()
+        return "" if self.default in ("", {}, []) else str(self.default)
+
+    @property
     def variable(self) -> str:
         return f"TENSORQ_{self.name.upper()}"
 

@@ -4,7 +4,6 @@ import re
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import fsspec
 
@@ -55,7 +54,9 @@ class Source:
 
     @property
     def name(self) -> str:
-        folder = urlsplit(self._root).path.rpartition("/")[2]
+        *above, folder = self._root.split("/")
+        if _is_number(folder) and above and is_name(above[-1]):  # One version, of the folder above.
+            folder = above[-1]
         if not self._given_name and not is_name(folder):
             raise LoadError(f"the folder's name is no valid model name; pass NAME={self.shown}")
         return checked_name("model name", self._given_name or folder)

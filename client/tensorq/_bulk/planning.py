@@ -92,13 +92,15 @@ def _try_first_rows(plan: Plan, table: Table) -> None:
     if not list(gather(block, sample.rows, plan.columns, plan.signature)):
         raise Malformed(
             f"none of its first {sample.rows} row(s) fits {plan.model}: {block.errors[0]}; "
-            f"the columns taken are {brief(list(plan.dtypes), 200)}"
+            f"the columns taken are {brief(list(plan.dtypes))} (see --columns and --key)"
         )
 
 
 def _check_same(stored: Plan, plan: Plan) -> None:
     advice = f"choose another output, or delete {shown(plan.out)}"
+    if stored.source != shown(plan.source):
+        raise Malformed(f"this output belongs to a job on {stored.source}; {advice}")
     if stored.fingerprint != plan.fingerprint:
         raise Malformed(f"{shown(plan.source)} has changed since this job began; {advice}")
     if stored != replace(plan, source=shown(plan.source), out=stored.out):
-        raise Malformed(f"this job began with another input, model or options; {advice}")
+        raise Malformed(f"this job began with another model or other options; {advice}")
