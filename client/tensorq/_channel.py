@@ -235,7 +235,7 @@ class Channel:
         ]
         for ticket in taken:
             ticket.awaits_look = False
-        tickets = [ticket for ticket in taken if not ticket.done]
+        tickets = [ticket for ticket in dict.fromkeys(taken) if not ticket.done]
         # A request that Redis has not accepted has no record to read.
         known = [t for t in tickets if (t.entry or not t.inputs) and not t.until_accepted]
         if known:
