@@ -30,6 +30,7 @@ class SavedModel:
         self.writes_state = meta.writes_state
         self._path = path
         self._wirings = meta.wirings
+        # The steps refer to the copies' variables only weakly.
         self._copies, self._steps = _load(meta, devices, settings.xla)
         for name, reason in meta.skipped.items():
             log.warning("signature_skipped", signature=name, cause=reason)
