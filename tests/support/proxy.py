@@ -4,6 +4,8 @@ import socket
 import threading
 from contextlib import suppress
 
+import redis
+
 from tensorq_broker import scripts
 
 MARKS = {
@@ -21,6 +23,9 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
         self._armed = []
+        with redis.Redis("127.0.0.1", port) as server:  # So that they are called by their marks.
+            for script in (scripts.SUBMIT, scripts.START, scripts.SETTLE):
+                server.script_load(script.source)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_next_reply(self, command):
