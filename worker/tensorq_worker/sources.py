@@ -61,24 +61,14 @@ class Source:
             raise LoadError(f"the folder's name is no valid model name; pass NAME={self.shown}")
         return checked_name("model name", self._given_name or folder)
 
-    @property
-    def config_path(self) -> str:
-        return f"{self._root}/{CONFIG_FILE}"
-
     def config(self) -> dict[str, Any]:
-        if CONFIG_FILE not in self._children(self._root):
-            return {}
-        text = self._call("cat_file", self.config_path)
-        return parse_config(text, f"{self.shown.rstrip('/')}/{CONFIG_FILE}")
+        return parse_config(self._config_bytes(), f"{self.shown.rstrip('/')}/{CONFIG_FILE}")
 
     def read_config_text(self) -> str:
-        has_config = CONFIG_FILE in self._children(self._root)
-        return (
-            str(self._call("cat_file", self.config_path).decode("utf-8-sig")) if has_config else ""
-        )
+        return self._config_bytes().decode("utf-8-sig")
 
     def write_config_text(self, text: str) -> None:
-        self._call("pipe_file", self.config_path, text.encode())
+        self._call("pipe_file", f"{self._root}/{CONFIG_FILE}", text.encode())
 
     def candidates(self) -> list[Candidate]:
         """The highest version first."""
@@ -112,6 +102,11 @@ class Source:
                 (folder.name / relative).parent.mkdir(parents=True, exist_ok=True)
                 self._call("get_file", path, str(folder.name / relative))
         return LocalCopy(Path(folder.name), folder)
+
+    def _config_bytes(self) -> bytes:
+        if CONFIG_FILE not in self._children(self._root):
+            return b""
+        return bytes(self._call("cat_file", f"{self._root}/{CONFIG_FILE}"))
 
     def _children(self, path: str) -> set[str]:
         return {
