@@ -45,7 +45,7 @@ class Source:
         try:
             self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise LoadError(f"cannot open {self.shown}: {error}") from None
+            raise LoadError(f"cannot open {self.shown}: {shown(str(error))}") from None
         self.is_local = "file" in self._fs.protocol
         self._root = self._root.rstrip("/")
         if self._root.rpartition("/")[2] in _GRAPH_FILES:
