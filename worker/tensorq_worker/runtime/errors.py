@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from ..model import OutOfMemory, StepError
 
-_NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*?\]|\(\d+\) [A-Z_]+:|Graph execution error:")
+_NOISE = re.compile(
+    r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*?\](?: name:)?|\(\d+\) [A-Z_]+:|Graph execution error:"
+)
 _PREAMBLE = ("Detected at node", "Node: ", "File ", "Traceback", "<stack traces")
 # `tf.numpy_function` hands on only an exception's text, under a kind of its own.
 _RELAYED = re.compile(r"(?:StepError|OutOfMemory): (.*)")
