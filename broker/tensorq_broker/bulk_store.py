@@ -3,7 +3,8 @@
 from typing import Any, Literal, NamedTuple
 
 from .keys import BulkKeys
-from .link import Argument, Link
+from .link import Link
+from .packing import Argument
 from .records import as_dict
 
 BulkState = Literal["running", "done", "failed", "cancelled"]

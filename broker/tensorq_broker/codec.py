@@ -1,15 +1,28 @@
 """Tensors to msgpack and back. Whatever the bytes, decoding gives tensors or `Malformed`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any
 
 import msgpack
 import numpy as np
 
 from .errors import Malformed, brief
-from .tensors import BARE, DTYPE_NAMES, DTYPES, MAX_RANK, Array, Ragged, Tensor, Tensors, as_tensors
+from .layouts import known_layout, remember_layout
+from .tensors import (
+    BARE,
+    DTYPE_NAMES,
+    DTYPES,
+    MAX_RANK,
+    Array,
+    Ragged,
+    Tensor,
+    Tensors,
+    as_tensors,
+    copied,
+)
 
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_TENSORS = 4096
@@ -60,7 +73,7 @@ def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> 
 def decode(payload: bytes) -> Tensors:
     """Unpack tensors. The arrays may be read-only views of the payload."""
     if layout := known_layout(payload):
-        return {layout.name: layout.view(payload)}
+        return {**layout.read(payload)}
     try:
         document = msgpack.unpackb(payload, max_map_len=MAX_TENSORS)
     except (ValueError, TypeError, OverflowError) as error:
@@ -78,44 +91,38 @@ def decode(payload: bytes) -> Tensors:
             tensors[name] = _from_map(fields)
         except Malformed as error:
             raise Malformed(f"tensor {brief(name)}: {error}" if name else str(error)) from None
-    _remember_layout(payload, tensors)
+    _remember(payload, tensors)
     return tensors
 
 
-class Layout(NamedTuple):
-    """A payload that is one dense tensor: this header, then the raw values."""
-
-    header: bytes
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    def view(self, payload: bytes) -> Array:
-        return np.ndarray(self.shape, self.dtype, payload, len(self.header))
-
-
-# Most traffic is one dense tensor of one shape. A payload with the length and header of one that
-# was checked is that tensor with other numbers, and needs no parsing.
-_layouts: dict[int, Layout] = {}
+def decode_joined(joined: bytes, sizes: Sequence[int]) -> list[Tensors]:
+    """Unpack payloads that stand end to end, into arrays that are writable and own their memory."""
+    is_even = sizes.count(sizes[0]) == len(sizes) > 1 and sum(sizes) == len(joined)
+    layout = known_layout(joined[: sizes[0]]) if is_even else None
+    if not (layout and (stacked := layout.stack(joined))):
+        spans = pairwise(accumulate(sizes, initial=0))
+        return [copied(decode(joined[start:stop])) for start, stop in spans]
+    (name, stack), *others = stacked.items()
+    decoded: list[Tensors] = [{name: row} for row in _rows(stack)]
+    for name, stack in others:
+        for tensors, row in zip(decoded, _rows(stack), strict=True):
+            tensors[name] = row
+    return decoded
 
 
-def known_layout(payload: bytes) -> Layout | None:
-    layout = _layouts.get(len(payload))
-    return layout if layout and payload.startswith(layout.header) else None
+def _rows(stack: Array) -> Iterator[Array]:
+    # The rows of a flat array come as scalars, which only the slower `np.array` makes arrays of.
+    return map(np.ndarray.copy if stack.ndim > 1 else np.array, stack)
 
 
-def _remember_layout(payload: bytes, tensors: Tensors) -> None:
-    if len(tensors) != 1:
-        return
-    ((name, tensor),) = tensors.items()
-    if isinstance(tensor, Ragged) or tensor.dtype.kind in "Ob" or len(name) > 256:
-        return
-    header = b"" if name == BARE else _map_header(1)
-    header += _dense_header(name, tensor.dtype, tensor.shape)
-    if len(header) + tensor.nbytes == len(payload) and payload.startswith(header):
-        if len(_layouts) >= 256:
-            _layouts.clear()
-        _layouts[len(payload)] = Layout(header, name, tensor.dtype, tensor.shape)
+def _remember(payload: bytes, tensors: Tensors) -> None:
+    # Text has no fixed place, and a bool must be made 0 or 1.
+    dense = [t for t in tensors.values() if not isinstance(t, Ragged) and t.dtype.kind not in "Ob"]
+    if dense and len(dense) == len(tensors) and max(map(len, tensors)) <= 256:
+        headers = [_dense_header(n, t.dtype, t.shape) for n, t in zip(tensors, dense, strict=True)]
+        if BARE not in tensors:
+            headers[0] = _map_header(len(tensors)) + headers[0]
+        remember_layout(payload, tensors, headers)
 
 
 def _repeated(header: bytes, times: int) -> Array:

@@ -5,20 +5,23 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from . import scripts, signatures
+from .bundles import Bundle, parse_bundles, runs
 from .doctor import server_facts
-from .entries import Entry, Options, parse_entries
-from .errors import MemoryFull, MissingGroup, Refused
+from .entries import arrival_ms
+from .errors import MemoryFull, MissingGroup, Refused, printable
 from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
-from .link import Argument, Link
+from .link import Link
+from .packing import Argument, Names
 from .producer import Producer
 from .records import ErrorCode
 from .status import Heartbeat
 
+T = TypeVar("T")
 Verdict = Literal["not_owned", "taken", "expired", "spent"]
 Kind = Literal["outputs", "outputs_json"] | ErrorCode
 
@@ -31,9 +34,15 @@ _MAX_RIDING_BYTES = 2**16
 
 
 class Outcome(NamedTuple):
-    entry: Entry
+    bundle: Bundle
     kind: Kind
-    value: bytes | str  # The outputs, or the error's message.
+    values: list[bytes]  # Each request's outputs, or its error's message.
+
+    @classmethod
+    def failure(cls, bundle: Bundle, code: ErrorCode, cause: Exception | str) -> Self:
+        # It may quote a request, and is read in terminals.
+        message = printable(str(cause)[:1000] or type(cause).__name__)
+        return cls(bundle, code, [message.encode()] * len(bundle))
 
 
 class Run(NamedTuple):
@@ -46,13 +55,22 @@ class Run(NamedTuple):
 
 
 class Reclaimed(NamedTuple):
-    unstarted: list[Entry]
-    suspects: dict[Entry, int]  # With the attempts that each has had.
+    unstarted: list[Bundle]
+    suspects: list[tuple[Bundle, int]]  # One request each, and the attempts that it has had.
     mean_entry_bytes: int  # Of the head of the stream; 0 if unknown.
 
 
+@dataclass
+class _Group:
+    """Requests that settle alike, and wake one inbox."""
+
+    entry_ids: list[str] = field(default_factory=list)
+    request_ids: list[str] = field(default_factory=list)
+    values: list[bytes] = field(default_factory=list)
+
+
 class Consumer:
-    """`start` and `settle` take entries of one priority."""
+    """`start` and `settle` take bundles of one priority."""
 
     def __init__(self, link: Link, keys: Keys, name: str, result_ttl_ms: int) -> None:
         self.keys = keys
@@ -99,7 +117,7 @@ class Consumer:
     def backlog(self) -> int:
         return sum(self._link.call(key, "XLEN", key) for key in self.keys.streams.values())
 
-    def claim(self, priority: Priority, count: int, block_ms: int | None) -> list[Entry]:
+    def claim(self, priority: Priority, count: int, block_ms: int | None) -> list[Bundle]:
         stream = self.keys.streams[priority]
         block: tuple[Argument, ...] = () if block_ms is None else ("BLOCK", block_ms)
         command = ("XREADGROUP", "GROUP", GROUP, self.name, "COUNT", count, *block)
@@ -108,7 +126,7 @@ class Consumer:
         except MissingGroup:
             self._rejoin()
             return []
-        return parse_entries(reply[0][1], priority) if reply else []
+        return parse_bundles(reply[0][1], priority) if reply else []
 
     def reclaim(
         self, priority: Priority, min_idle_ms: int, count: int, max_bytes: int, not_after: float
@@ -116,84 +134,87 @@ class Consumer:
         keys = [self.keys.streams[priority], self.keys.stats]
         arguments = (self.name, min_idle_ms, count, max_bytes, self.redis_ms(not_after))
         mean_bytes, *taken = self._run(scripts.RECLAIM, keys, arguments)
-        reclaimed = Reclaimed([], {}, mean_bytes)
-        if taken:
-            entries = parse_entries([(raw, fields) for raw, fields, _ in taken], priority)
-            records = Producer(self._link, self.keys).look([e.request_id for e in entries])
-            for entry, record, (*_, deliveries) in zip(entries, records, taken, strict=True):
-                attempts = record.attempts if record and record.entry == entry.entry_id else 0
-                if attempts or deliveries >= _SUSPECT_DELIVERIES:
-                    reclaimed.suspects[entry] = attempts
-                else:
-                    reclaimed.unstarted.append(entry)
-        return reclaimed
+        if not taken:
+            return Reclaimed([], [], mean_bytes)
+        bundles = parse_bundles([(raw, fields) for raw, fields, _ in taken], priority)
+        singles = [one for bundle in bundles for one in bundle.each()]
+        records = Producer(self._link, self.keys).look([one.request_ids[0] for one in singles])
+        suspects = []
+        for one, record, (*_, deliveries) in zip(singles, records, taken, strict=True):
+            attempts = record.attempts if record and [record.entry] == one.entry_ids else 0
+            if attempts or deliveries >= _SUSPECT_DELIVERIES:
+                suspects.append((one, attempts))
+        suspected = {one.entry_ids[0] for one, _ in suspects}
+        unstarted = [part for bundle in bundles for part in bundle.without(suspected)]
+        return Reclaimed(unstarted, suspects, mean_bytes)
 
-    def renew(self, priority: Priority, entry_ids: Collection[str]) -> None:
-        self._run(scripts.RENEW, [self.keys.streams[priority]], [self.name, *entry_ids])
+    def renew(self, priority: Priority, entry_ids: list[str]) -> None:
+        self._run(scripts.RENEW, [self.keys.streams[priority]], [self.name, Names(entry_ids)])
 
     def hand_back(self, keep: Mapping[Priority, Collection[str]]) -> int:
         """Give up every entry that this worker owns, but those in `keep`."""
         return sum(self._hand_back(each, "staying", *keep.get(each, ())) for each in PRIORITIES)
 
     def start(
-        self, entries: Sequence[Entry], version: int, max_attempts: int, attempt: int
-    ) -> tuple[int, dict[int, Verdict]]:
-        """Returns Redis's time, and by place the verdicts on those that may not run."""
+        self, bundles: Sequence[Bundle], version: int, max_attempts: int, attempt: int
+    ) -> tuple[int, dict[str, Verdict]]:
+        """Returns Redis's time, and by entry id the verdicts on those that may not run."""
         expiries = {
-            entry.entry_id: entry.arrival_ms + entry.options.expires_in_ms
-            for entry in entries
-            if entry.options.expires_in_ms is not None
+            entry: arrival_ms(entry) + bundle.options.expires_in_ms
+            for bundle in bundles
+            if bundle.options.expires_in_ms is not None
+            for entry in bundle.entry_ids
         }
-        arguments = [*self._scope(entries), version, max_attempts, attempt, json.dumps(expiries)]
-        arguments += [entry.entry_id for entry in entries]
-        keys = [self.keys.streams[entries[0].priority], *self._records(entries)]
+        records = self.keys.records(_joined([bundle.request_ids for bundle in bundles]))
+        keys = (self.keys.streams[bundles[0].priority], records)
+        arguments = [*self._scope(bundles), version, max_attempts, attempt]
+        arguments.append(json.dumps(expiries) if expiries else "{}")
+        arguments.append(Names(_joined([bundle.entry_ids for bundle in bundles])))
         now, *refusals = self._run(scripts.START, keys, arguments)
-        return now, {place: verdict.decode() for place, verdict in refusals}
+        return now, {entry.decode(): verdict.decode() for entry, verdict in refusals}
 
     def settle(
         self, outcomes: Sequence[Outcome], run: Run, counters: Mapping[str, int]
-    ) -> list[Outcome]:
-        """Returns the outcomes that were not this worker's to write."""
-        grouped: dict[tuple[Options, Kind], list[Outcome]] = defaultdict(list)
-        for outcome in outcomes:
-            grouped[outcome.entry.options, outcome.kind].append(outcome)
-        ordered = list(chain.from_iterable(grouped.values()))
-        entries = [outcome.entry for outcome in ordered]
-        keys = [self.keys.streams[entries[0].priority], self.keys.stats, self.keys.dead]
-        keys += self._records(entries)
-        groups = []
-        for (options, kind), members in grouped.items():
-            if options.reply:
-                keys.append(self.keys.inbox(options.reply))
-            group = {
-                "count": len(members),
-                "kind": kind,
-                "ttl": str(options.result_ttl_ms or self._result_ttl_ms),
-                "inbox": len(keys) if options.reply else 0,
-            }
-            sizes = [len(outcome.value) for outcome in members]
-            if kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES:
-                group["ids"] = ",".join([outcome.entry.request_id for outcome in members])
-                group["sizes"] = ",".join(map(str, sizes))
-            groups.append(group)
-        arguments = [*self._scope(entries), run.version, run.batch_rows, run.started_at]
-        arguments += (json.dumps(groups), json.dumps(counters))
-        arguments += [entry.entry_id for entry in entries]
-        arguments += [outcome.value for outcome in ordered]
-        return [ordered[place] for place in self._run(scripts.SETTLE, keys, arguments)]
+    ) -> set[str]:
+        """Returns the entries whose outcome was not this worker's to write."""
+        bundles, grouped = [outcome.bundle for outcome in outcomes], self._grouped(outcomes)
+        request_ids = _joined([group.request_ids for group in grouped.values()])
+        keys: list[Argument] = [self.keys.streams[bundles[0].priority], self.keys.stats]
+        keys += (self.keys.dead, self.keys.records(request_ids))
+        arguments = [*self._scope(bundles), run.version, run.batch_rows, run.started_at]
+        arguments += (json.dumps(counters), len(request_ids))
+        arguments.append(Names(_joined([group.entry_ids for group in grouped.values()])))
+        arguments.append(_joined([group.values for group in grouped.values()]))
+        for (reply, ttl_ms, kind), group in grouped.items():
+            sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
+            rides = kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES
+            arguments += (len(sizes), kind, ttl_ms, ids, ",".join(map(str, sizes)) if rides else "")
+            if reply:
+                keys.append(self.keys.inbox(reply))
+        return {entry.decode() for entry in self._run(scripts.SETTLE, keys, arguments)}
+
+    def _grouped(self, outcomes: Sequence[Outcome]) -> dict[tuple[str, int, Kind], _Group]:
+        grouped: dict[tuple[str, int, Kind], _Group] = defaultdict(_Group)
+        for bundle, kind, values in outcomes:
+            ttl_ms = bundle.options.result_ttl_ms or self._result_ttl_ms
+            for start, stop in runs(bundle.replies):
+                group = grouped[bundle.replies[start], ttl_ms, kind]
+                group.entry_ids += bundle.entry_ids[start:stop]
+                group.request_ids += bundle.request_ids[start:stop]
+                group.values += values[start:stop]
+        return grouped
 
     def _hand_back(self, priority: Priority, *arguments: str) -> int:
         keys = [self.keys.streams[priority]]
         return int(self._run(scripts.HAND_BACK, keys, [self.name, HANDED_BACK_MS, *arguments]))
 
-    def _records(self, entries: Sequence[Entry]) -> list[str]:
-        return self.keys.records([entry.request_id for entry in entries])
+    def _scope(self, bundles: Sequence[Bundle]) -> list[Argument]:
+        arrivals = [arrival_ms(bundle.entry_ids[end]) for bundle in bundles for end in (0, -1)]
+        return [self.name, bundles[0].priority, min(arrivals), max(arrivals)]
 
-    def _scope(self, entries: Sequence[Entry]) -> list[Argument]:
-        arrivals = [entry.arrival_ms for entry in entries]
-        return [self.name, entries[0].priority, min(arrivals), max(arrivals)]
-
-    def _run(self, script: scripts.Script, keys: list[str], arguments: Sequence[Argument]) -> Any:
+    def _run(
+        self, script: scripts.Script, keys: Sequence[Argument], arguments: Sequence[Argument]
+    ) -> Any:
         try:
             return self._link.run(script, keys, arguments)
         except MissingGroup:
@@ -212,3 +233,7 @@ class Consumer:
         with suppress(MemoryFull):  # Draining matters more; the next heartbeat tries again.
             self._link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
             self._is_published = True
+
+
+def _joined(lists: list[list[T]]) -> list[T]:
+    return lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))

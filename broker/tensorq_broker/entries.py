@@ -1,6 +1,5 @@
 """A request as it stands in a stream: its fields, written and read."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -31,7 +30,6 @@ class Options(NamedTuple):
 class Entry(NamedTuple):
     entry_id: str
     priority: Priority
-    arrival_ms: int
     request_id: str
     inputs: bytes
     is_json: bool
@@ -44,24 +42,6 @@ _OPTION_FIELDS = frozenset(name.encode() for name in Options._fields)
 
 def arrival_ms(entry_id: str) -> int:
     return int(entry_id.partition("-")[0])
-
-
-def parse_entries(raw: Iterable[tuple[bytes, list[bytes]]], priority: Priority) -> list[Entry]:
-    """Runs of entries as the SDK writes them differ in id and inputs, and share one full parse."""
-    entries: list[Entry] = []
-    last_options: list[bytes] | None = None
-    for raw_id, fields in raw:
-        is_plain = len(fields) >= 4 and fields[0] == b"id" and fields[2] == b"inputs"
-        if is_plain and fields[4:] == last_options and is_name(name := fields[1].decode("latin-1")):
-            entry_id, options = raw_id.decode(), entries[-1].options
-            arrival = int(entry_id.partition("-")[0])
-            entries.append(
-                Entry(entry_id, priority, arrival, name, fields[3], False, options, None)
-            )
-        else:
-            entries.append(parse_entry(raw_id, fields, priority))
-            last_options = fields[4:] if is_plain and not entries[-1].problem else None
-    return entries
 
 
 def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> Entry:
@@ -86,7 +66,6 @@ def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> E
     return Entry(
         entry_id,
         priority,
-        arrival_ms(entry_id),
         request_id,
         inputs or inputs_json or b"",
         inputs is None,

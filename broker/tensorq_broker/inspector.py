@@ -92,7 +92,7 @@ class Inspector:
         """Queue a dead letter again. Returns its new id, or `None` if the letter is gone."""
         keys = self._keys(model)
         new_id = f"{letter.id[:100]}.replay-{secrets.token_hex(4)}"
-        touched = [*keys.streams.values(), keys.dead, *keys.records([new_id])]
+        touched = [*keys.streams.values(), keys.dead, keys.record_prefix + new_id]
         was_there = self.link.run(scripts.REPLAY, touched, [letter.letter_id, new_id])
         return new_id if was_there else None
 

@@ -7,15 +7,13 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-import hiredis
 from redis import ConnectionPool, exceptions
 
 from .address import Address
 from .errors import MemoryFull, MissingGroup, Refused, Unavailable
+from .packing import Argument, count, pack
 from .scripts import Script
 from .topology import SOCKET_TIMEOUT, open_topology
-
-Argument = bytes | str | int
 
 # However many threads call, only this many commands are under way, besides blocking reads.
 _CONNECTIONS = 2
@@ -69,17 +67,19 @@ class Link:
     def call_blocking(self, key: str, *command: Argument) -> Any:
         """As `call`, on a connection of its own. Keep BLOCK well under the socket timeout."""
         try:
-            reply = self._exchange(key, hiredis.pack_command(command))  # type: ignore[arg-type]
+            reply = self._exchange(key, pack(command))
         except Exception as error:
             raise self._translate(error) from None
         self.has_answered = True
         return reply
 
-    def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument]) -> Any:
+    def run(self, script: Script, keys: Sequence[Argument], arguments: Sequence[Argument]) -> Any:
+        """The first key must be a plain one."""
+        key, rest = str(keys[0]), (count(keys), *keys, *arguments)
         try:
-            return self.call(keys[0], "EVALSHA", script.sha, len(keys), *keys, *arguments)
+            return self.call(key, "EVALSHA", script.sha, *rest)
         except _UnknownScript:
-            return self.call(keys[0], "EVAL", script.source, len(keys), *keys, *arguments)
+            return self.call(key, "EVAL", script.source, *rest)
 
     def close(self) -> None:
         """Also ends any blocking read."""

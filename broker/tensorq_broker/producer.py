@@ -3,15 +3,19 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from . import codec, scripts
 from .entries import Entry, Options
+from .errors import Malformed
 from .keys import Keys, Priority
-from .link import Argument, Link
+from .link import Link
+from .packing import Argument
 from .records import DEFAULT_RESULT_TTL_MS, Record, as_dict, parse_record
-from .tensors import BARE
+from .tensors import BARE, Tensors
 
 # What `submit` returns in place of an entry id.
 BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
@@ -24,11 +28,20 @@ class Submission(Protocol):
 
 
 class WakeUp(NamedTuple):
-    """Requests that have settled. `outputs[i]` is empty unless it rode along."""
+    """Requests that have settled."""
 
     ids: list[str]
-    outputs: list[bytes]
-    shared: Record  # What the records of those that rode along have in common.
+    shared: Record | None = None  # If their outputs rode along: what their records have in common.
+    outputs: bytes = b""
+    sizes: bytes = b""
+
+    def results(self) -> dict[str, Tensors]:
+        """By id. None unless they rode along and can be read; else the records must tell."""
+        if self.shared:
+            with suppress(Malformed):
+                tensors = codec.decode_joined(self.outputs, list(map(int, self.sizes.split(b","))))
+                return dict(zip(self.ids, tensors, strict=True))
+        return {}
 
 
 def pack_terms(options: Options, priority: Priority, digest: str = "") -> bytes:
@@ -65,19 +78,17 @@ class Producer:
 
     def submit(self, requests: Sequence[Submission], max_backlog: int) -> list[str]:
         """Returns each request's entry id, or BACKLOG_FULL, MEMORY_FULL or ID_TAKEN."""
-        arguments: list[Argument] = [max_backlog]
-        previous = b""
-        for request in requests:
-            terms = request.terms
-            arguments += (request.id, request.inputs, b"" if terms == previous else terms)
-            previous = terms
-        keys = self._streams + self._keys.records([request.id for request in requests])
-        replies: bytes = self._link.run(scripts.SUBMIT, keys, arguments)
+        arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix)]
+        for terms, run in groupby(requests, attrgetter("terms")):
+            inputs = [request.inputs for request in run]
+            arguments += (terms, len(inputs), inputs)
+        records = self._keys.records([request.id for request in requests])
+        replies: bytes = self._link.run(scripts.SUBMIT, (*self._streams, records), arguments)
         return replies.decode().split(",")
 
     def look(self, ids: list[str], check_entries: Sequence[bool] = ()) -> list[Record | None]:
         """Read records. Where asked, one that has lost its entry counts as unknown."""
-        keys = [*self._streams, self._keys.model, *self._keys.records(ids)]
+        keys: list[Argument] = [*self._streams, self._keys.model, self._keys.records(ids)]
         checks = "".join("1" if check else "0" for check in check_entries)
         ttl, *replies = self._link.run(scripts.LOOK, keys, [checks])
         self.result_ttl_ms = int(ttl or self.result_ttl_ms)
@@ -85,11 +96,11 @@ class Producer:
 
     def cancel(self, requests: Sequence[str | Entry]) -> list[bool]:
         """Cancel by request id, or by an entry found in a stream, whose inbox is then woken."""
-        keys = [*self._streams, self._keys.model, self._keys.stats]
+        keys: list[Argument] = [*self._streams, self._keys.model, self._keys.stats]
         arguments: list[Argument] = [DEFAULT_RESULT_TTL_MS]
         for request in requests:
             if isinstance(request, str):
-                keys += self._keys.records([request, request])
+                keys.append(self._keys.records([request, request]))
                 arguments += (request, "", "")
             else:
                 record, reply = self._keys.record_prefix + request.request_id, request.options.reply
@@ -97,9 +108,13 @@ class Producer:
                 arguments += (request.request_id, request.entry_id, request.priority)
         return [bool(reply) for reply in self._link.run(scripts.CANCEL, keys, arguments)]
 
-    def free(self, ids: list[str], inbox: str, read_up_to: str) -> None:
-        keys = [self._keys.inbox(inbox), *self._keys.records(ids)]
-        self._link.run(scripts.FREE, keys, [read_up_to])
+    def free(self, ids: list[str]) -> None:
+        """Delete settled records that their only reader has read."""
+        self._link.call(self._keys.model, "DEL", self._keys.records(ids))
+
+    def trim_inbox(self, inbox: str, read_up_to: str) -> None:
+        key = self._keys.inbox(inbox)
+        self._link.call(key, "XTRIM", key, "MINID", read_up_to)
 
     def delete_inbox(self, inbox: str) -> None:
         key = self._keys.inbox(inbox)
@@ -121,9 +136,7 @@ def _parse_wake_up(flat: list[bytes]) -> WakeUp:
     fields = as_dict(flat)
     ids = fields["ids"].decode().split(",")
     if "outputs" not in fields:
-        return WakeUp(ids, [b""] * len(ids), Record("done", ""))
-    joined, ends = fields["outputs"], accumulate(map(int, fields["sizes"].split(b",")), initial=0)
-    outputs = [joined[start:end] for start, end in pairwise(ends)]
+        return WakeUp(ids)
     shared = Record(
         state="done",
         entry="",
@@ -134,4 +147,4 @@ def _parse_wake_up(flat: list[bytes]) -> WakeUp:
         started_at=int(fields["started_at"]),
         settled_at=int(fields["settled_at"]),
     )
-    return WakeUp(ids, outputs, shared)
+    return WakeUp(ids, shared, fields["outputs"], fields["sizes"])

@@ -16,7 +16,6 @@ class Script:
 SUBMIT = Script("submit")
 LOOK = Script("look")
 CANCEL = Script("cancel")
-FREE = Script("free")
 
 JOIN = Script("join")
 HEARTBEAT = Script("heartbeat")

@@ -68,6 +68,11 @@ Tensor: TypeAlias = Array | Ragged
 Tensors: TypeAlias = dict[str, Tensor]
 
 
+def copied(tensors: Tensors) -> Tensors:
+    """Arrays that are writable, and own their memory."""
+    return {name: tensor.copy() for name, tensor in tensors.items()}
+
+
 def as_tensors(inputs: object) -> Tensors:
     """Convert a caller's inputs: one array-like, or a mapping of them."""
     if not isinstance(inputs, Mapping):

@@ -22,6 +22,7 @@ from ._tickets import Ticket, Waiting
 
 # A script blocks Redis while it runs, so each round trip is kept small.
 _TRIP_REQUESTS, _TRIP_BYTES = 512, 2**20
+_FREE_AT = 100  # Records. Freed soon, they are still in Redis's cache, and hold it up only briefly.
 _POLL_EVERY, _POLL_UNHEARD_EVERY, _TIDY_EVERY = 0.5, 0.02, 0.2
 # Checking that an entry exists makes Redis copy it, so a large one is checked less often.
 _LARGE_BYTES, _LARGE_CHECK_EVERY = 2**16, 8
@@ -78,10 +79,9 @@ class Channel:
             self._to_send.append(ticket)
         else:
             self.look_at([ticket])
+            self._listener.rouse()
         if not self._work.is_set():
             self._work.set()
-        if not ticket.until_accepted:
-            self._listener.rouse()
         return ticket
 
     def look_at(self, tickets: list[Ticket]) -> None:
@@ -98,7 +98,7 @@ class Channel:
         self.look_at([ticket])
 
     def nudge(self, request_id: str) -> None:
-        self.look_at(list(self._waiting.of(request_id)))
+        self.look_at(self._waiting.of([request_id]))
 
     def abandon(self, tickets: Iterable[Ticket]) -> None:
         """Nobody will read these. A request that only its ticket knows of is cancelled."""
@@ -150,9 +150,11 @@ class Channel:
             self._look_at_some()
         if self._to_cancel:
             self._cancel_some()
-        if now >= self._tidy_at or len(self._to_free) >= _TRIP_REQUESTS:
-            self._tidy_at = now + _TIDY_EVERY
+        if now >= self._tidy_at or len(self._to_free) >= _FREE_AT:
             self._free_some()
+        if now >= self._tidy_at:
+            self._tidy_at = now + _TIDY_EVERY
+            self._trim_inbox()
 
     def _idle_time(self) -> float | None:
         if self._to_send or self._to_look_at or self._to_cancel:
@@ -172,16 +174,19 @@ class Channel:
     def _submit_some(self, source: deque[Ticket]) -> None:
         tickets: list[Ticket] = []
         size = 0
-        while source and len(tickets) < _TRIP_REQUESTS and size < _TRIP_BYTES:
+        for _ in range(min(len(source), _TRIP_REQUESTS)):
             ticket = source.popleft()
             ticket.was_sent = True  # Before reading `done`, so that `abandon` knows to cancel.
             if ticket.may_be_in_transit and not self._is_young(ticket):
                 self._fail([ticket], partial(errors.BrokerUnavailable, _TOO_OLD))
             if not ticket.done:
                 tickets.append(ticket)
-                size += len(ticket.inputs)
+                if (size := size + len(ticket.inputs)) >= _TRIP_BYTES:
+                    break
         if not tickets:
             return
+        if not all(ticket.until_accepted for ticket in tickets):
+            self._listener.rouse()
         try:
             replies = self.producer.submit(tickets, self._policy.max_backlog)
         except Unavailable:
@@ -287,11 +292,11 @@ class Channel:
     def _finish(self, tickets: list[Ticket]) -> None:
         if tickets:
             # A record stays while a repeat of its submit could still arrive, and must find it.
-            self._to_free.extend(
+            self._to_free += [
                 ticket.id
                 for ticket in self._waiting.finish(tickets)
                 if ticket.inputs and ticket.record and not ticket.may_be_in_transit
-            )
+            ]
 
     def _fail(self, tickets: list[Ticket], error: Callable[[str], TensorqError]) -> None:
         for ticket in tickets:
@@ -313,13 +318,17 @@ class Channel:
                 self._to_free.append(ticket.id)
 
     def _free_some(self) -> None:
-        ids = [self._to_free.popleft() for _ in range(min(len(self._to_free), 1000))]
+        # Not repeated if it fails: the records expire by themselves.
+        if ids := [self._to_free.popleft() for _ in range(min(len(self._to_free), 1000))]:
+            with suppress(Refused):
+                self.producer.free(ids)
+
+    def _trim_inbox(self) -> None:
         read_up_to = self._listener.read_up_to
-        if ids or read_up_to not in (self._trimmed_to, "0-0"):
-            # Not repeated if it fails: the records expire by themselves.
+        if read_up_to not in (self._trimmed_to, "0-0"):
             self._trimmed_to = read_up_to
             with suppress(Refused):
-                self.producer.free(ids, self._inbox, read_up_to)
+                self.producer.trim_inbox(self._inbox, read_up_to)
 
 
 def _needs_check(ticket: Ticket) -> bool:

@@ -56,25 +56,28 @@ class Listener:
                 wake_ups = []
             if wake_ups:
                 waits = pauses()
-                self._deliver(wake_ups)
+                for wake_up in wake_ups:
+                    self._deliver(wake_up)
             else:
                 self._needed.clear()
                 if self._waiting or self._stopped.is_set():
                     self._needed.set()
 
-    def _deliver(self, wake_ups: list[WakeUp]) -> None:
-        answered, to_fetch = [], []
-        for ids, all_outputs, shared in wake_ups:
-            for request_id, outputs in zip(ids, all_outputs, strict=True):
-                for ticket in self._waiting.of(request_id):
-                    if ticket.until_accepted:
-                        continue
-                    # A caller's own id may have had an earlier life, so its record must be read.
-                    if outputs and ticket.has_own_id:
-                        ticket.outputs, ticket.record = outputs, shared
-                        if ticket.entry:  # Else the submit's reply, on its way, finishes it.
-                            answered.append(ticket)
-                    else:
-                        to_fetch.append(ticket)
+    def _deliver(self, wake_up: WakeUp) -> None:
+        tickets = self._waiting.of(wake_up.ids)
+        if not tickets:
+            return
+        shared, answered, to_fetch = wake_up.shared, [], []
+        results = wake_up.results()
+        for ticket in tickets:
+            if ticket.until_accepted:
+                continue
+            # A caller's own id may have had an earlier life, so its record must be read.
+            if results and ticket.has_own_id:
+                ticket.tensors, ticket.record = results[ticket.id], shared
+                if ticket.entry:  # Else the submit's reply, on its way, finishes it.
+                    answered.append(ticket)
+            else:
+                to_fetch.append(ticket)
         self._finish(answered)
         self._look_at(to_fetch)

@@ -38,7 +38,7 @@ class Result(Mapping[str, Any]):
     __slots__ = ("_entry", "_id", "_record", "_tensors")
 
     def __init__(self, tensors: Tensors, request_id: str, entry: str, record: Record) -> None:
-        self._tensors = {name: tensor.copy() for name, tensor in tensors.items()}
+        self._tensors = tensors
         self._id = request_id
         self._entry = entry
         self._record = record

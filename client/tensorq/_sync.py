@@ -186,14 +186,14 @@ def map_in_order(
     return_exceptions: bool,
 ) -> Generator[Result | RequestFailed, None, None]:
     channel = session.channel(model)
-    tickets = (map_ticket(session, channel, item, terms) for item in inputs)
     window: deque[Ticket] = deque()
     try:
-        while (ticket := next(tickets, None)) or window:
-            if ticket:
-                window.append(ticket)
-            if len(window) >= max_in_flight or window[0].done or not ticket:
+        for item in inputs:
+            window.append(map_ticket(session, channel, item, terms))
+            if window[0].done or len(window) >= max_in_flight:
                 yield _wait(channel, window.popleft(), timeout).outcome(return_exceptions)
+        while window:
+            yield _wait(channel, window.popleft(), timeout).outcome(return_exceptions)
     finally:
         channel.abandon(window)
 

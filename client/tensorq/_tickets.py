@@ -7,51 +7,52 @@ from _thread import LockType
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
-from tensorq_broker import codec
 from tensorq_broker.records import Record
+from tensorq_broker.tensors import Tensors, copied
 
 from ._errors import RequestFailed, TensorqError, failure_of
 from ._result import Result
 
 
+@dataclass(slots=True, eq=False)
 class Ticket:
-    # Defaults live on the class, so that the many tickets that never need them are cheap.
-    entry = ""  # Known once Redis has accepted the request.
-    record: Record | None = None
-    outputs = b""  # Those that rode along with the wake-up.
-    error: TensorqError | None = None
-    done = False
-    waiter: "LockType | asyncio.Future[None] | None" = None
-
-    until_accepted = False  # A `submit`: the wait ends once Redis has the request.
+    id: str
+    inputs: bytes = b""  # Empty for a ticket that only watches a request.
+    terms: bytes = b""
+    waits_for_room: bool = False  # A `map`: a full queue is no error.
+    until_accepted: bool = False  # A `submit`: the wait ends once Redis has the request.
     result_ttl: float | None = None  # If the request brings its own.
-    has_own_id = True  # This client made the id up, so its inbox hears of it.
-    waits_for_room = False  # A `map`: a full queue is no error.
-    was_sent = False
-    may_be_in_transit = False  # A submit got no reply, and may yet reach Redis.
-    is_last_call = False  # The caller's time is up: one more look decides.
-    awaits_look = False
-    looks = 0
-    look_at = 0.0
+    has_own_id: bool = True  # This client made the id up, so its inbox hears of it.
+    created: float = field(default_factory=time.monotonic)
 
-    def __init__(self, id: str, inputs: bytes = b"", terms: bytes = b"") -> None:
-        self.id = id
-        self.inputs = inputs  # Empty for a ticket that only watches a request.
-        self.terms = terms
-        self.created = time.monotonic()
+    entry: str = ""  # Known once Redis has accepted the request.
+    record: Record | None = None
+    tensors: Tensors | None = None  # The outputs, if they rode along with the wake-up.
+    error: TensorqError | None = None
+    done: bool = False
+    waiter: LockType | asyncio.Future[None] | None = None
+
+    was_sent: bool = False
+    may_be_in_transit: bool = False  # A submit got no reply, and may yet reach Redis.
+    is_last_call: bool = False  # The caller's time is up: one more look decides.
+    awaits_look: bool = False
+    looks: int = 0
+    look_at: float = 0.0
 
     def result(self) -> Result:
         """What a ticket that is done comes to. Raises if that is a failure."""
-        record = self.record
+        record, tensors = self.record, self.tensors
         if record is None:
             raise self.error or TensorqError("the request is not settled", self.id)
-        if self.outputs:
-            return Result(codec.decode(self.outputs), self.id, self.entry, record)
+        if tensors is not None:
+            # A handle may be read again, and its tensors may be another handle's too.
+            return Result(tensors if self.inputs else copied(tensors), self.id, self.entry, record)
         if record.state != "done":
             raise failure_of(record, self.id)
         slim = record._replace(outputs=None, outputs_json=None)
-        return Result(record.tensors(), self.id, record.entry, slim)
+        return Result(copied(record.tensors()), self.id, record.entry, slim)
 
     def outcome(self, return_exceptions: bool) -> Result | RequestFailed:
         try:
@@ -67,25 +68,29 @@ class Waiting:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tickets: dict[str, list[Ticket]] = {}
+        self._first: dict[str, Ticket] = {}  # Changed by single operations, which need no lock.
+        self._others: dict[str, list[Ticket]] = {}  # Those that found their id in `_first`.
         self._is_shut = False
 
     def __bool__(self) -> bool:
-        return bool(self._tickets)
+        return bool(self._first or self._others)
 
     def add(self, ticket: Ticket) -> bool:
-        """False once shut."""
-        with self._lock:
-            if not self._is_shut:
-                self._tickets.setdefault(ticket.id, []).append(ticket)
-            return not self._is_shut
+        """False once shut. `shut` does these two steps in reverse, so one sees the other."""
+        if self._first.setdefault(ticket.id, ticket) is not ticket:
+            with self._lock:
+                self._others.setdefault(ticket.id, []).append(ticket)
+        return not self._is_shut
 
-    def of(self, request_id: str) -> tuple[Ticket, ...]:
-        return tuple(self._tickets.get(request_id, ()))
+    def of(self, request_ids: list[str]) -> list[Ticket]:
+        tickets = list(filter(None, map(self._first.get, request_ids)))
+        if self._others:
+            with self._lock:
+                tickets += [ticket for id in request_ids for ticket in self._others.get(id, ())]
+        return tickets
 
     def all(self) -> list[Ticket]:
-        with self._lock:
-            return [ticket for tickets in self._tickets.values() for ticket in tickets]
+        return self.of(list(self._first.copy() | self._others.copy()))
 
     def shut(self) -> list[Ticket]:
         self._is_shut = True
@@ -93,27 +98,28 @@ class Waiting:
 
     def finish(self, tickets: Iterable[Ticket]) -> list[Ticket]:
         """Close tickets and wake their callers. Returns those that were still open."""
-        finished = []
+        finished, first = [], self._first
         with self._lock:
             for ticket in tickets:
-                if not ticket.done:
-                    ticket.done = True
-                    finished.append(ticket)
-                    same_id = self._tickets.pop(ticket.id)
-                    if len(same_id) > 1:
-                        self._tickets[ticket.id] = [each for each in same_id if each is not ticket]
-        _wake(finished)
+                if ticket.done:
+                    continue
+                ticket.done = True
+                finished.append(ticket)
+                if first.get(ticket.id) is ticket:
+                    del first[ticket.id]
+                elif others := [each for each in self._others.pop(ticket.id) if each is not ticket]:
+                    self._others[ticket.id] = others
+        _wake([ticket.waiter for ticket in finished if ticket.waiter is not None])
         return finished
 
 
-def _wake(tickets: list[Ticket]) -> None:
+def _wake(waiters: list[LockType | asyncio.Future[None]]) -> None:
     # A caller sets `waiter` and then reads `done`; `finish` does the reverse. One sees the other.
     futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-    for ticket in tickets:
-        waiter = ticket.waiter
+    for waiter in waiters:
         if isinstance(waiter, LockType):
             waiter.release()
-        elif waiter is not None:
+        else:
             futures[waiter.get_loop()].append(waiter)
     for loop, of_loop in futures.items():
         with suppress(RuntimeError):  # The loop has closed.

@@ -47,6 +47,18 @@ def test_parts_encode_as_they_would_one_by_one(array, parts):
     assert codec.encode_parts({"a": array}, 6, True) == [codec.encode({"a": r}) for r in array]
 
 
+@given(arrays.arrays(NUMERIC, arrays.array_shapes(min_side=2, max_side=3)), st.booleans())
+def test_joined_payloads_decode_as_they_would_one_by_one(array, has_odd_one):
+    each = [{"a": row, "b": np.int32([n, 7])} for n, row in enumerate(map(np.asarray, array))]
+    if has_odd_one:  # Of the same size.
+        each[-1]["b"] = np.uint8([1] * 8)
+    payloads = list(map(codec.encode, each))
+    codec.decode(payloads[0])
+    decoded = codec.decode_joined(b"".join(payloads), list(map(len, payloads)))
+    assert list(map(codec.encode, decoded)) == payloads
+    assert all(t.flags.owndata and t.flags.writeable for one in decoded for t in one.values())
+
+
 @pytest.mark.parametrize("size", [0, 255, 256, 65_535, 65_536])
 def test_it_is_plain_msgpack(size):
     document = msgpack.unpackb(codec.encode_inputs({"x": np.ones(size, np.uint8)}))

@@ -29,20 +29,25 @@ def reclaim(consumer, min_idle_ms=0):
     return consumer.reclaim("normal", min_idle_ms, 100, 2**20, time.monotonic() + 60)
 
 
-def start(consumer, entries, attempt=1, max_attempts=3):
-    return consumer.start(entries, 1, max_attempts, attempt)[1]
+def start(consumer, bundles, attempt=1, max_attempts=3):
+    return consumer.start(bundles, 1, max_attempts, attempt)[1]
 
 
-def settle(consumer, entries, outputs=b"\x80"):
-    return consumer.settle([Outcome(e, "outputs", outputs) for e in entries], Run(1, 1, 1, 1), {})
+def settle(consumer, bundles, outputs=b"\x80"):
+    outcomes = [Outcome(bundle, "outputs", [outputs] * len(bundle)) for bundle in bundles]
+    return sorted(consumer.settle(outcomes, Run(1, 1, 1, 1), {}))
+
+
+def ids(bundles):
+    return [entry for bundle in bundles for entry in bundle.entry_ids]
 
 
 def test_start_and_settle_are_safe_to_repeat(pair, client, redis, key):
     client.submit("m", row(1), id="r")
-    entries = claim(pair[0])
-    assert start(pair[0], entries, max_attempts=1) == start(pair[0], entries, max_attempts=1) == {}
-    assert settle(pair[0], entries) == []
-    assert len(settle(pair[0], entries, b"other")) == 1
+    bundles = claim(pair[0])
+    assert start(pair[0], bundles, max_attempts=1) == start(pair[0], bundles, max_attempts=1) == {}
+    assert settle(pair[0], bundles) == []
+    assert len(settle(pair[0], bundles, b"other")) == 1
     assert redis.hmget(key("request:r"), "attempts", "outputs") == [b"1", b"\x80"]
     assert (redis.xlen(key("requests")), redis.hget(key("stats"), "done")) == (0, b"1")
 
@@ -50,55 +55,78 @@ def test_start_and_settle_are_safe_to_repeat(pair, client, redis, key):
 def test_only_the_owner_starts_settles_and_renews(pair, client, redis, key):
     a, b = pair
     client.submit("m", row(1), id="r")
-    entries = claim(a)
-    start(a, entries)
-    assert reclaim(b).suspects == {entries[0]: 1}
-    a.renew("normal", [entries[0].entry_id])
-    assert start(a, entries) == {0: "not_owned"}
-    assert len(settle(a, entries)) == 1
-    assert start(b, entries, attempt=2) == {}
-    assert settle(b, entries) == []
+    bundles = claim(a)
+    start(a, bundles)
+    assert reclaim(b).suspects == [(bundles[0], 1)]
+    a.renew("normal", ids(bundles))
+    assert start(a, bundles) == {ids(bundles)[0]: "not_owned"}
+    assert len(settle(a, bundles)) == 1
+    assert start(b, bundles, attempt=2) == {}
+    assert settle(b, bundles) == []
     assert redis.hmget(key("request:r"), "worker", "attempts") == [b"b", b"2"]
+
+
+def test_a_loss_in_the_middle_of_a_batch_touches_no_neighbour(pair, client, redis, key):
+    for n in range(4):
+        client.submit("m", row(n))
+    singles = [one for bundle in claim(pair[0]) for one in bundle.each()]
+    (lost,) = redis.xclaim(key("requests"), "workers", "b", 0, ids(singles[1:2]), justid=True)
+    assert start(pair[0], singles[::-1]) == {lost.decode(): "not_owned"}
+    assert settle(pair[0], singles) == [lost.decode()]
+    assert [entry for entry, _ in redis.xrange(key("requests"))] == [lost]
+
+
+@pytest.mark.parametrize(("state", "outputs"), [("running", b"\x80"), ("failed", None)])
+def test_a_record_that_expires_is_written_only_if_it_is_running(
+    pair, client, redis, key, state, outputs
+):
+    client.submit("m", row(1), id="r")
+    start(pair[0], bundles := claim(pair[0]))
+    redis.hset(key("request:r"), "state", state)
+    redis.expire(key("request:r"), 9000)
+    assert settle(pair[0], bundles) == ([] if outputs else ids(bundles))
+    assert redis.hget(key("request:r"), "outputs") == outputs
+    assert (redis.ttl(key("request:r")) <= 60) == bool(outputs)
 
 
 def test_a_worker_that_takes_its_own_request_back_counts_another_attempt(pair, client):
     client.submit("m", row(1))
-    entries = claim(pair[0])
-    start(pair[0], entries)
-    assert start(pair[0], entries, attempt=2, max_attempts=1) == {0: "spent"}
+    bundles = claim(pair[0])
+    start(pair[0], bundles)
+    assert start(pair[0], bundles, attempt=2, max_attempts=1) == {ids(bundles)[0]: "spent"}
 
 
 def test_cancel_succeeds_until_the_start(pair, client):
     early, late = client.submit("m", row(1)), client.submit("m", row(2))
-    entries = claim(pair[0])
+    bundles = claim(pair[0])
     assert early.cancel()
-    assert start(pair[0], entries) == {0: "not_owned"}
+    assert start(pair[0], bundles) == {ids(bundles)[0]: "not_owned"}
     assert not late.cancel()
     assert (early.state(), late.state()) == ("cancelled", "running")
 
 
 def test_what_is_handed_back_is_taken_at_once_and_is_no_suspect(pair, client):
     client.submit("m", row(1))
-    entries = claim(pair[0])
+    bundles = claim(pair[0])
     assert reclaim(pair[1], HANDED_BACK_MS).unstarted == []
     for giver, taker in (pair, pair[::-1], pair):
         assert giver.hand_back(keep={}) == 1
         assert client.status("m").queued == 1
-        assert reclaim(taker, HANDED_BACK_MS).unstarted == entries
+        assert reclaim(taker, HANDED_BACK_MS).unstarted == bundles
 
 
 def test_a_request_that_outlives_workers_unstarted_becomes_a_suspect(pair, client):
     client.submit("m", row(1))
-    entries = claim(pair[0])
-    assert reclaim(pair[1]).unstarted == entries
-    assert reclaim(pair[0]).suspects == {entries[0]: 0}
+    bundles = claim(pair[0])
+    assert reclaim(pair[1]).unstarted == bundles
+    assert reclaim(pair[0]).suspects == [(bundles[0], 0)]
 
 
 def test_so_does_one_that_workers_still_held_as_they_left(pair, client):
     client.submit("m", row(1))
-    entries = claim(pair[0])
-    assert (pair[0].leave(), reclaim(pair[1], HANDED_BACK_MS).unstarted) == (1, entries)
-    assert (pair[1].leave(), reclaim(pair[0], HANDED_BACK_MS).suspects) == (1, {entries[0]: 0})
+    bundles = claim(pair[0])
+    assert (pair[0].leave(), reclaim(pair[1], HANDED_BACK_MS).unstarted) == (1, bundles)
+    assert (pair[1].leave(), reclaim(pair[0], HANDED_BACK_MS).suspects) == (1, [(bundles[0], 0)])
 
 
 def test_a_reclaim_that_redis_ran_late_takes_nothing(pair, client):
@@ -124,9 +152,9 @@ def test_a_batch_may_be_larger_than_lua_can_unpack(pair, redis, key):
         for _ in range(9000):
             pipe.xadd(key("requests"), {"inputs": b"x"})
         pipe.execute()
-    entries = claim(pair[0])
-    pair[0].renew("normal", [entry.entry_id for entry in entries])
-    assert (start(pair[0], entries), settle(pair[0], entries)) == ({}, [])
+    bundles = claim(pair[0])
+    pair[0].renew("normal", ids(bundles))
+    assert (start(pair[0], bundles), settle(pair[0], bundles)) == ({}, [])
     assert redis.hget(key("stats"), "done") == b"9000"
 
 

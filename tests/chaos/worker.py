@@ -63,21 +63,22 @@ def prepare(settings):
     return load
 
 
-def numbers_of(entries):
-    return [int(codec.decode(entry.inputs)[""].flat[0]) for entry in entries]
+def numbers_of(bundles, but):
+    kept = [part for bundle in bundles for part in bundle.without(but)]
+    return [int(codec.decode(inputs)[""].flat[0]) for part in kept for inputs in part.inputs]
 
 
-def start(self, entries, *arguments):
+def start(self, bundles, *arguments):
     asked = time.time()
-    run, refused = real_start(self, entries, *arguments)
-    started = numbers_of(entry for entry in entries if entry not in refused)
+    run, refused = real_start(self, bundles, *arguments)
+    started = numbers_of(bundles, but=refused)
     history.add("started", numbers=started, asked=asked, redis_ms=run.started_at)
     return run, refused
 
 
 def settle(self, outcomes, *arguments):
     unsettled = real_settle(self, outcomes, *arguments)
-    history.add("settled", numbers=numbers_of(o.entry for o in outcomes if o not in unsettled))
+    history.add("settled", numbers=numbers_of([o.bundle for o in outcomes], but=unsettled))
     return unsettled
 
 
@@ -85,9 +86,7 @@ if __name__ == "__main__":
     runtime.prepare, Leases.start, Consumer.settle = prepare, start, settle
     if os.environ.get("WITHOUT_OWNER_CHECK"):
         for script in (scripts.START, scripts.SETTLE):
-            everything = b"setmetatable({}, {__index = function() return 0 end})"
-            script.source = script.source.replace(
-                b"owned_by(stream, worker, first, last)", everything
-            )
+            check = b"not_owned(entries, stream, worker, first, last)"
+            script.source = script.source.replace(check, b"{}, 0")
             script.sha = hashlib.sha1(script.source).hexdigest()
     main()

@@ -102,6 +102,29 @@ def test_only_the_guilty_request_fails(serve, client):
     assert [value(handle.result(30)) for handle in handles] == [10, 11, 12, 14, 15, 16, 17]
 
 
+@pytest.mark.parametrize("bad", [np.float64([1e300]), np.int64([2**53 + 1]), "text"])
+def test_requests_that_are_checked_together_still_fail_alone(serve, client, bad):
+    handles = [client.submit("m", bad if n == 5 else np.float64([n])) for n in range(12)]
+    serve(Function(), max_batch_size=8)
+    with pytest.raises(tensorq.InvalidInput):
+        handles.pop(5).result(30)
+    expected = [[2 * n + 1] for n in range(12) if n != 5]
+    assert [handle.result(30)["y"].tolist() for handle in handles] == expected
+
+
+def test_two_clients_in_one_batch_each_get_their_own_rows(serve, server, namespace, client):
+    model = Function(lambda a, b: {"y": a + b}, {"a": spec(None, 1), "b": spec(None, 1)})
+    with tensorq.Client(server.url, namespace=namespace) as other:
+        handles = [
+            (client, other)[n % 2].submit("m", {"b": column(n, 2), "a": np.int8([[n], [50]])})
+            for n in range(10)
+        ]
+        serve(model, max_batch_size=7)
+        answers = [handle.result(30)["y"].tolist() for handle in handles]
+    assert answers == [[[2 * n], [n + 51]] for n in range(10)]
+    assert model.rows == [6, 6, 6, 2]
+
+
 def test_an_out_of_memory_step_is_retried_smaller(serve, client):
     def cramped(x):
         if len(x) > 3:

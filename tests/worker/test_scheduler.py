@@ -2,15 +2,22 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from tensorq_broker.bundles import Bundle
+from tensorq_broker.entries import Options
+from tensorq_worker.fitting import Form
 from tensorq_worker.handoff import Ended, Handoff
 from tensorq_worker.jobs import Job
 from tensorq_worker.scheduler import AUTO_TIMEOUT, BatchPolicy, Scheduler
 
 
-def job(rows=1, at=0.0, group="a", size=1):
-    return Job(None, None, {}, None, group, rows, size, at)
+def job(rows=1, at=0.0, group="a", size=1, requests=1):
+    ids = [f"{round(at * 1000) + n}-0" for n in range(requests)]
+    inputs = [bytes(size)] * requests
+    bundle = Bundle("normal", Options(), False, None, ids, ids, [""] * requests, inputs)
+    return Job(bundle, None, {"x": np.arange(rows * requests)}, Form(rows, (), False), group, 9e9)
 
 
 def holding(*jobs, low=(), max_rows=8, timeout=2.0):
@@ -32,6 +39,18 @@ def test_a_full_batch_goes_at_once_and_the_request_past_the_limit_starts_the_nex
     assert scheduler.take(0).jobs == jobs[:2]
     assert scheduler.take(0) is None
     assert scheduler.take(2).jobs == jobs[2:]
+
+
+def test_a_job_of_several_requests_is_cut_between_two_of_them():
+    scheduler = holding(job(1), job(2, at=1, requests=5))
+    first = scheduler.take(0)
+    assert (first.rows, first.jobs[1].inputs["x"].tolist()) == (7, [0, 1, 2, 3, 4, 5])
+    assert (scheduler.room("normal"), scheduler.next_due()) == ((4, 98), 1.003 + 2)
+    (rest,) = scheduler.take(9).jobs
+    assert (rest.bundle.entry_ids, rest.inputs["x"].tolist()) == (
+        ["1003-0", "1004-0"],
+        [6, 7, 8, 9],
+    )
 
 
 def test_shapes_group_whether_adjacent_or_not_and_the_oldest_goes_first():
@@ -82,6 +101,17 @@ def test_when_no_more_may_be_held_a_partial_batch_goes(jobs):
     scheduler = holding(*jobs)
     assert scheduler.room("normal") == (0, 0)
     assert scheduler.take(0).jobs == jobs[:1]
+
+
+def test_a_claim_blocks_unless_other_work_waits_to_hear_of_a_backlog():
+    handoff = Handoff(BatchPolicy(8, 3600, 100), clock=lambda: 0.0)
+    handoff.add([], "normal", more_is_coming=True)
+    handoff.add([], "low", more_is_coming=True)
+    assert not handoff.may_block("normal")
+    handoff.add([], "low", more_is_coming=False)
+    assert handoff.may_block("normal")
+    handoff.add([job()], "normal", more_is_coming=True)
+    assert not handoff.may_block("normal")
 
 
 class TestTheEndOfTheHandoff:

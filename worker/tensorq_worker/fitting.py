@@ -1,19 +1,22 @@
 """Checking one request's inputs against a signature, and bringing them into its form."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorq_broker import codec
 from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.layouts import Layout, known_layout
 from tensorq_broker.signatures import Signature, TensorSpec, format_shape
 from tensorq_broker.tensors import BARE, Array, Ragged, Tensor, Tensors
 
-from .casting import cast
+from .casting import cast, cast_array
 from .padding import Padding
 from .rows import row_count
 
+_MAX_KNOWN = 256
+_MAX_JOINED_BYTES = 2**16  # Copying a larger payload costs more than checking it alone.
 _MAX_EMPTY_ROWS = 4096  # They cost no bytes, and each takes its place in a step.
 
 
@@ -28,19 +31,35 @@ class Fitter:
         self._model = model
         self._specs = signature.inputs
         self._padding = padding
-        # For payloads that need no cast: the header that was checked, and how to read the next.
-        self._known: dict[bytes, tuple[codec.Layout, Form]] = {}
+        # For layouts that were checked: the inputs' names, and the form.
+        self._known: dict[Layout, tuple[list[str], Form]] = {}
 
     def fit_payload(self, payload: bytes) -> tuple[Tensors, Form]:
-        layout = codec.known_layout(payload)
-        if layout and (known := self._known.get(layout.header)):
-            return {known[0].name: known[0].view(payload)}, known[1]
-        inputs, form = self.fit(codec.decode(payload))
-        if layout and len(inputs) == 1 and len(self._known) < 256:
-            ((name, tensor),) = inputs.items()
-            if tensor.dtype == layout.dtype and not isinstance(tensor, Ragged):
-                self._known[layout.header] = (layout._replace(name=name, shape=tensor.shape), form)
+        layout = known_layout(payload)
+        if layout and (known := self._known.get(layout)):
+            names, form = known
+            arrays = layout.read(payload).values()
+            return self._cast(names, [a[None] for a in arrays] if form.is_one_row else arrays), form
+        given = codec.decode(payload)
+        inputs, form = self.fit(given)
+        is_plain = len(inputs) == len(given) and Ragged not in map(type, inputs.values())
+        if is_plain and (layout := known_layout(payload)):
+            if len(self._known) >= _MAX_KNOWN:
+                self._known.clear()
+            self._known[layout] = (list(inputs), form)
         return inputs, form
+
+    def fit_alike(self, payloads: Sequence[bytes]) -> Tensors | None:
+        """The rows of payloads of one size; or `None`, unless `fit_payload` has had their like."""
+        layout = known_layout(payloads[0])
+        if not (layout and (known := self._known.get(layout))) or layout.size > _MAX_JOINED_BYTES:
+            return None
+        if not (stack := layout.stack(b"".join(payloads))):
+            return None
+        names, form = known
+        if form.is_one_row:
+            return self._cast(names, stack.values())
+        return self._cast(names, [a.reshape(-1, *a.shape[2:]) for a in stack.values()])
 
     def fit(self, given: Tensors, from_json: bool = False) -> tuple[Tensors, Form]:
         given = self._named(given)
@@ -57,6 +76,10 @@ class Fitter:
         if len({inputs[name].shape[1] for name in self._padding.fills}) > 1:
             raise Malformed(f"{sorted(self._padding.fills)} must have the same length along axis 1")
         return inputs, self._form(inputs, is_one_row)
+
+    def _cast(self, names: list[str], arrays: Iterable[Array]) -> Tensors:
+        specs = self._specs
+        return {n: cast_array(n, a, specs[n].dtype) for n, a in zip(names, arrays, strict=True)}
 
     def _named(self, given: Tensors) -> Tensors:
         required = [name for name in self._specs if name != self._padding.mask]

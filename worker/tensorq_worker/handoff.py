@@ -29,7 +29,7 @@ class Handoff:
         self._concurrency = policy.concurrency
         self._scheduler = Scheduler(policy)
         self._clock = clock
-        lock = threading.Lock()
+        self._lock = lock = threading.Lock()
         self._has_work = threading.Condition(lock)
         self._has_room = {priority: threading.Condition(lock) for priority in PRIORITIES}
         self._is_quiet = threading.Condition(lock)
@@ -39,24 +39,33 @@ class Handoff:
 
     def wait_for_room(self, priority: Priority, timeout: float) -> tuple[int, int]:
         """Rows and bytes to claim; (0, 0) if there is still no room after `timeout`."""
-        with self._has_room[priority]:
-            if not self._scheduler.room(priority)[0] and not self._is_ended:
-                self._has_room[priority].wait(timeout)
+        with self._lock:
+            room = self._scheduler.room(priority)
+            if room[0] or self._is_ended:
+                return room
+            self._has_room[priority].wait(timeout)
             return self._scheduler.room(priority)
 
+    def may_block(self, priority: Priority) -> bool:
+        """Whether the next claim may wait for entries, or must tell at once that there are none."""
+        with self._lock:
+            is_fetching = self._scheduler.is_fetching
+            if not self._scheduler and sum(is_fetching.values()) == 1:
+                is_fetching[priority] = False  # No work is held, or coming, that would wait on it.
+            return not is_fetching[priority]
+
     def add(self, jobs: list[Job], priority: Priority, more_is_coming: bool) -> None:
-        with self._has_work:
+        with self._lock:
             if self._is_ended:
                 raise Ended("nothing can be added after the end")
-            was_fetching = self._scheduler.is_fetching[priority]
             self._scheduler.is_fetching[priority] = more_is_coming
             self._scheduler.add(jobs, priority)
-            if jobs or was_fetching:
+            if self._scheduler:
                 self._has_work.notify()
 
     def take(self) -> Batch | None:
         """Wait for a batch. After the end, gives what is left, then `None`."""
-        with self._has_work:
+        with self._lock:
             while self._scheduler or not self._is_ended:
                 slots = 1 if self.one_at_a_time else self._concurrency
                 is_free, now = self._stepping < slots, self._clock()
@@ -72,7 +81,7 @@ class Handoff:
 
     def step_ended(self, batch: Batch, seconds: float | None) -> None:
         """`None` if nothing in the batch was left to run."""
-        with self._has_work:
+        with self._lock:
             is_next_waiting = self._stepping > self._concurrency
             self._stepping -= 1
             self.last_step_seconds = self.last_step_seconds if seconds is None else seconds
@@ -84,12 +93,12 @@ class Handoff:
             time.sleep(_YIELD_SECONDS)
 
     def settled(self) -> None:
-        with self._has_work:
+        with self._lock:
             self._unsettled -= 1
             self._is_quiet.notify_all()
 
     def wait_until_quiet(self, timeout: float | None) -> bool:
-        with self._is_quiet:
+        with self._lock:
             return self._is_quiet.wait_for(
                 lambda: not (self._scheduler or self._unsettled), timeout
             )
@@ -97,23 +106,23 @@ class Handoff:
     @contextmanager
     def flushing(self) -> Iterator[None]:
         """Partial batches go at once."""
-        with self._has_work:
+        with self._lock:
             self._scheduler.is_flushing = True
             self._has_work.notify_all()
         try:
             yield
         finally:
-            with self._has_work:
+            with self._lock:
                 self._scheduler.is_flushing = self._is_ended
 
     def end(self) -> None:
-        with self._has_work:
+        with self._lock:
             self._is_ended = self._scheduler.is_flushing = True
             for condition in (self._has_work, *self._has_room.values()):
                 condition.notify_all()
 
     def withdraw_unbegun(self) -> list[Job]:
-        with self._has_work:
+        with self._lock:
             jobs = self._scheduler.withdraw_unbegun()
             self._has_work.notify_all()
             return jobs

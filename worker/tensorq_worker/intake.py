@@ -1,4 +1,4 @@
-"""Claiming from one stream, as much as there is room for, and checking each request alone."""
+"""Claiming from one stream, as much as there is room for, and taking it in."""
 
 import math
 import threading
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorq_broker.backoff import pauses
+from tensorq_broker.bundles import Bundle
 from tensorq_broker.consumer import Consumer, Run
-from tensorq_broker.entries import Entry
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.keys import Priority
 
@@ -16,7 +16,7 @@ from . import log
 from .endpoint import Version
 from .gate import Gate
 from .handoff import Handoff
-from .jobs import Job, admit, refusal
+from .jobs import Job, admit
 from .leases import Leases
 from .meter import Meter
 from .runner import Runner
@@ -43,7 +43,6 @@ class Intake:
         self._max_rows = self.current().settings.max_batch_size
         # What an entry is expected to bring. Until one is seen, they are claimed singly.
         self._entry_rows, self._entry_bytes, self._head_bytes = float(self._max_rows), 1, 0
-        self._more_is_coming = True
         self._reclaim_at = 0.0
         self.handoff.add([], self.priority, more_is_coming=True)
 
@@ -52,7 +51,7 @@ class Intake:
         while not self.stopping.is_set():
             rows, size = self.handoff.wait_for_room(self.priority, _TICK)
             try:
-                suspects = self._fetch(rows, size) if rows else {}
+                suspects = self._fetch(rows, size) if rows else []
             except Unavailable:
                 self.stopping.wait(next(waits))
                 continue
@@ -60,66 +59,60 @@ class Intake:
             if suspects:
                 self._run_alone(suspects)
 
-    def _fetch(self, rows: int, size: int) -> dict[Entry, int]:
+    def _fetch(self, rows: int, size: int) -> list[tuple[Bundle, int]]:
         with self.gate.claiming():
             if self.stopping.is_set():
-                return {}
+                return []
             if time.monotonic() >= self._reclaim_at:
                 return self._reclaim(size)
             entry_bytes = max(self._entry_bytes, self._head_bytes)
             count = math.ceil(min(rows / self._entry_rows, size / entry_bytes, _MAX_CLAIM))
-            block_ms = None if self._more_is_coming else round(_TICK * 1000)
-            entries = self.consumer.claim(self.priority, count, block_ms)
-            self._more_is_coming = len(entries) == count
-            self._take_in(self.leases.hold(entries, self.priority))
-            return {}
+            block_ms = round(_TICK * 1000) if self.handoff.may_block(self.priority) else None
+            bundles = self.consumer.claim(self.priority, count, block_ms)
+            self._take_in(self.leases.hold(bundles), more_is_coming=sum(map(len, bundles)) == count)
+            return []
 
-    def _reclaim(self, size: int) -> dict[Entry, int]:
+    def _reclaim(self, size: int) -> list[tuple[Bundle, int]]:
         min_idle_ms, not_after = self.leases.reclaim_terms()
         count = min(4 * self._max_rows, _MAX_CLAIM)  # About all that a worker can have held.
         taken = self.consumer.reclaim(self.priority, min_idle_ms, count, size, not_after)
         self._head_bytes = taken.mean_entry_bytes
-        unstarted = self.leases.hold(taken.unstarted, self.priority)
-        suspects = {
-            e: taken.suspects[e] for e in self.leases.hold([*taken.suspects], self.priority)
-        }
+        unstarted = self.leases.hold(taken.unstarted)
+        suspects = [(one, attempts) for one, attempts in taken.suspects if self.leases.hold([one])]
         if unstarted or suspects:
-            self.meter.reclaims += len(unstarted) + len(suspects)
-            model = self.consumer.keys.name
-            log.info("reclaimed", model=model, unstarted=len(unstarted), suspects=len(suspects))
-            self._take_in(unstarted)
+            model, count = self.consumer.keys.name, sum(map(len, unstarted))
+            self.meter.reclaims += count + len(suspects)
+            log.info("reclaimed", model=model, unstarted=count, suspects=len(suspects))
+            self._take_in(unstarted, more_is_coming=True)
         else:
             self._reclaim_at = time.monotonic() + _TICK
         return suspects
 
-    def _take_in(self, entries: list[Entry]) -> None:
+    def _take_in(self, bundles: list[Bundle], more_is_coming: bool) -> None:
         if self.stopping.is_set():
-            self.leases.release(entries)  # To be handed back.
+            self.leases.release(bundles)  # To be handed back.
             return
-        jobs = self._admit(entries)
+        jobs = self._admit(bundles) if bundles else []
         if jobs:
-            self._entry_rows = sum([load_of(job, self._max_rows) for job in jobs]) / len(jobs)
-            self._entry_bytes = max([job.size for job in jobs])
-        self.handoff.add(jobs, self.priority, self._more_is_coming)
+            load = sum([load_of(job, self._max_rows) for job in jobs])
+            self._entry_rows = load / sum([len(job.bundle) for job in jobs])
+            self._entry_bytes = max([len(job.bundle.inputs[0]) for job in jobs])
+        self.handoff.add(jobs, self.priority, more_is_coming)
 
-    def _admit(self, entries: list[Entry]) -> list[Job]:
-        version, now, jobs, refusals = self.current(), self.consumer.now(), [], []
+    def _admit(self, bundles: list[Bundle]) -> list[Job]:
         with self.meter.under_way():
-            for entry in entries:
-                try:
-                    jobs.append(admit(entry, version, now))
-                except Exception as problem:  # Whatever checking it raises, it is this one's fault.
-                    refusals.append(refusal(entry, problem))
-        self.leases.settle(refusals, Run())
+            jobs, refusals = admit(bundles, self.current(), self.consumer.now())
+        if refusals:
+            self.leases.settle(refusals, Run())
         return jobs
 
-    def _run_alone(self, suspects: dict[Entry, int]) -> None:
+    def _run_alone(self, suspects: list[tuple[Bundle, int]]) -> None:
         with self.gate.alone():
-            for entry, attempts in suspects.items():
+            for one, attempts in suspects:
                 if self.stopping.is_set():
-                    self.leases.release([entry])
+                    self.leases.release([one])
                     continue
                 # Started before it is decoded, so that a death in decoding counts as an attempt.
-                run, refused = self.leases.start([entry], self.current().number, attempts + 1)
-                for job in [] if refused else self._admit([entry]):
+                run, refused = self.leases.start([one], self.current().number, attempts + 1)
+                for job in [] if refused else self._admit([one]):
                     self.runner.run_suspect(job, run, self._max_rows)

@@ -1,14 +1,15 @@
-"""A request inside the worker, from its checked inputs to its encoded outcome."""
+"""Requests inside the worker: decoded, checked, and ready for a step."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
-from tensorq_broker import codec, json_codec
+from tensorq_broker import json_codec
+from tensorq_broker.bundles import Bundle, runs
 from tensorq_broker.consumer import Outcome
-from tensorq_broker.entries import Entry
-from tensorq_broker.errors import Malformed, printable
-from tensorq_broker.tensors import Ragged, Tensor, Tensors
+from tensorq_broker.entries import arrival_ms
+from tensorq_broker.errors import Malformed
+from tensorq_broker.tensors import Tensors
 
 from .endpoint import Endpoint, Version
 from .fitting import Form
@@ -17,83 +18,81 @@ from .rows import cut
 
 @dataclass(slots=True, eq=False)
 class Job:
-    entry: Entry
+    """One request; or several that may merge and have one form, with their rows joined."""
+
+    bundle: Bundle
     endpoint: Endpoint
     inputs: Tensors
-    form: Form
+    form: Form  # Of each request.
     group: Hashable | None  # Jobs of one group may share a step. None runs whole and alone.
-    rows: int
-    size: int
-    arrival: float  # In seconds; never in the future, whatever its entry's id says.
+    admitted: float
     next_row: int = 0  # The rows before it have gone into batches.
 
+    @property
+    def rows(self) -> int:
+        return self.form.rows * len(self.bundle.inputs)
 
-def admit(entry: Entry, version: Version, now: float) -> Job:
-    """Decode and check one request, alone. Raises `Malformed`."""
-    if entry.problem:
-        raise Malformed(entry.problem)
-    size, limit = len(entry.inputs), version.settings.max_request_bytes
-    if size > limit:
-        raise Malformed(f"the inputs have {size:,} bytes; the limit is --max-request-bytes {limit}")
-    endpoint = version.endpoint(entry.options.signature)
-    if entry.options.outputs:
-        endpoint.check_outputs(entry.options.outputs)
-    if entry.is_json:
-        inputs, form = endpoint.fitter.fit(json_codec.decode(entry.inputs), from_json=True)
+    @property
+    def size(self) -> int:
+        return len(self.bundle.inputs[0]) * len(self.bundle.inputs)
+
+    @property
+    def arrival(self) -> float:
+        """In seconds; never in the future, whatever its entry's id says."""
+        return min(arrival_ms(self.bundle.entry_ids[0]) / 1000, self.admitted)
+
+    def part(self, start: int, stop: int) -> "Job":
+        """Some of its requests."""
+        if stop - start == len(self.bundle):
+            return self
+        inputs = cut(self.inputs, start * self.form.rows, stop * self.form.rows)
+        bundle = self.bundle.part(start, stop)
+        return Job(bundle, self.endpoint, inputs, self.form, self.group, self.admitted)
+
+    def each(self) -> list["Job"]:
+        return [self.part(place, place + 1) for place in range(len(self.bundle))]
+
+
+def admit(bundles: list[Bundle], version: Version, now: float) -> tuple[list[Job], list[Outcome]]:
+    """Decode and check requests. Returns the jobs, and the failure of each bad request."""
+    jobs, refusals = [], []
+    for bundle in bundles:
+        for start, stop in runs(map(len, bundle.inputs)):
+            of_one_size = bundle.part(start, stop)
+            if stop - start > 1 and (job := _admit_together(of_one_size, version, now)):
+                jobs.append(job)
+                continue
+            for one in of_one_size.each():
+                try:
+                    jobs.append(_admit_alone(one, version, now))
+                except Exception as problem:  # Whatever checking it raises, it is this one's fault.
+                    refusals.append(Outcome.failure(one, "invalid_input", problem))
+    return jobs, refusals
+
+
+def _admit_together(bundle: Bundle, version: Version, now: float) -> Job | None:
+    with suppress(Exception):  # Admitting them alone finds out whose fault it is.
+        first = _admit_alone(bundle.part(0, 1), version, now)
+        shares_steps = first.group is not None and first.rows < version.settings.max_batch_size
+        if shares_steps and (inputs := first.endpoint.fitter.fit_alike(bundle.inputs)):
+            return Job(bundle, first.endpoint, inputs, first.form, first.group, now)
+    return None
+
+
+def _admit_alone(one: Bundle, version: Version, now: float) -> Job:
+    if one.problem:
+        raise Malformed(one.problem)
+    (payload,), limit = one.inputs, version.settings.max_request_bytes
+    if len(payload) > limit:
+        raise Malformed(
+            f"the inputs have {len(payload):,} bytes; the limit is --max-request-bytes {limit}"
+        )
+    endpoint = version.endpoint(one.options.signature)
+    if one.options.outputs:
+        endpoint.check_outputs(one.options.outputs)
+    if one.is_json:
+        inputs, form = endpoint.fitter.fit(json_codec.decode(payload), from_json=True)
     else:
-        inputs, form = endpoint.fitter.fit_payload(entry.inputs)
+        inputs, form = endpoint.fitter.fit_payload(payload)
     merges = endpoint.merging.verdict.merges and form.shapes is not None
-    group = (endpoint, form.shapes) if merges else None
-    return Job(
-        entry, endpoint, inputs, form, group, form.rows, size, min(entry.arrival_ms / 1000, now)
-    )
-
-
-def outcomes_of(jobs: Sequence[Job], result: Tensors | Exception) -> list[Outcome]:
-    """Deal a step's outputs out to its jobs, whose rows they hold in order."""
-    if isinstance(result, Exception):
-        return [Outcome(job.entry, "model_error", _message(result)) for job in jobs]
-    if len(jobs) == 1:
-        return [_outcome(jobs[0], result)]
-    first = jobs[0]
-    form, wanted = first.form, first.entry.options.outputs
-    if not first.endpoint.padding.trimmed and all(
-        j.form == form and j.entry.options.outputs == wanted and not j.entry.is_json for j in jobs
-    ):
-        selected = {name: result[name] for name in wanted or result}
-        if alike := codec.encode_parts(selected, len(jobs), drop_axis=form.is_one_row):
-            return [Outcome(job.entry, "outputs", v) for job, v in zip(jobs, alike, strict=True)]
-    spans = pairwise(accumulate([job.rows for job in jobs], initial=0))
-    return [_outcome(job, cut(result, *span)) for job, span in zip(jobs, spans, strict=True)]
-
-
-def _outcome(job: Job, outputs: Tensors) -> Outcome:
-    entry, endpoint = job.entry, job.endpoint
-    if endpoint.padding.trimmed:
-        outputs = endpoint.padding.trim(outputs, job.inputs)
-    if entry.options.outputs:
-        outputs = {name: outputs[name] for name in entry.options.outputs}
-    if job.form.is_one_row:
-        specs = endpoint.signature.outputs
-        outputs = {
-            name: _only_row(t) if specs[name].shape is None or specs[name].has_free_rows else t
-            for name, t in outputs.items()
-        }
-    if entry.is_json:
-        return Outcome(entry, "outputs_json", json_codec.encode(outputs))
-    return Outcome(entry, "outputs", codec.encode(outputs))
-
-
-def refusal(entry: Entry, problem: Exception) -> Outcome:
-    return Outcome(entry, "invalid_input", _message(problem))
-
-
-def _only_row(tensor: Tensor) -> Tensor:
-    if tensor.shape[:1] != (1,):
-        return tensor
-    return tensor.values if isinstance(tensor, Ragged) else tensor[0, ...]
-
-
-def _message(error: Exception) -> str:
-    """It may quote a request, and is read in terminals."""
-    return printable(str(error)[:1000] or type(error).__name__)
+    return Job(one, endpoint, inputs, form, (endpoint, form.shapes) if merges else None, now)

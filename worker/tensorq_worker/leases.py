@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 from tensorq_broker.backoff import persist
+from tensorq_broker.bundles import Bundle
 from tensorq_broker.consumer import HANDED_BACK_MS, Consumer, Outcome, Run, Verdict
-from tensorq_broker.entries import Entry
 from tensorq_broker.keys import PRIORITIES, Priority
+from tensorq_broker.records import ErrorCode
 
 from . import log
 from .meter import Meter
@@ -35,18 +36,20 @@ class Leases:
         self._renewed_at = time.monotonic()
         self._may_reclaim_from = 0.0
 
-    def hold(self, entries: list[Entry], priority: Priority) -> list[Entry]:
-        """Returns those that were not held already."""
+    def hold(self, bundles: Iterable[Bundle]) -> list[Bundle]:
+        """Returns what was not held already."""
+        new = []
         with self._lock:
-            held = self._held[priority]
-            new = [entry for entry in entries if entry.entry_id not in held]
-            held.update([entry.entry_id for entry in new])
+            for bundle in bundles:
+                held = self._held[bundle.priority]
+                new += [bundle] if held.isdisjoint(bundle.entry_ids) else bundle.without(held)
+                held.update(bundle.entry_ids)
         return new
 
-    def release(self, entries: Iterable[Entry]) -> None:
+    def release(self, bundles: Iterable[Bundle]) -> None:
         with self._lock:
-            for entry in entries:
-                self._held[entry.priority].discard(entry.entry_id)
+            for bundle in bundles:
+                self._held[bundle.priority].difference_update(bundle.entry_ids)
 
     def begin(self) -> None:
         """If Redis has just restarted, the other workers get a lease's time to come back."""
@@ -73,47 +76,46 @@ class Leases:
         return HANDED_BACK_MS, now + lease
 
     def start(
-        self, entries: Sequence[Entry], version: int, attempt: int = 1
-    ) -> tuple[Run, list[Entry]]:
-        """Takes entries of one priority. Returns those that may not run, which are dealt with."""
+        self, bundles: Sequence[Bundle], version: int, attempt: int = 1
+    ) -> tuple[Run, Collection[str]]:
+        """For one priority. Returns the entries that may not run, which are dealt with."""
         now, verdicts = self._persist(
-            partial(self._consumer.start, entries, version, self._settings.max_attempts, attempt)
+            partial(self._consumer.start, bundles, version, self._settings.max_attempts, attempt)
         )
-        arrivals = [entry.arrival_ms for i, entry in enumerate(entries) if i not in verdicts]
-        self._meter.started(now, arrivals)
         if verdicts:
-            self.release(entries[i] for i, verdict in verdicts.items() if verdict == "not_owned")
-            owned = [(i, verdict) for i, verdict in verdicts.items() if verdict != "not_owned"]
-            self.settle([self._failure(entries[i], verdict) for i, verdict in owned], Run())
-        return Run(version, attempt, now), [entries[place] for place in verdicts]
+            self._drop([one for bundle in bundles for one in bundle.each()], verdicts)
+            bundles = [part for bundle in bundles for part in bundle.without(verdicts)]
+        self._meter.started(now, [each for bundle in bundles for each in bundle.arrivals()])
+        return Run(version, attempt, now), verdicts
 
     def settle(self, outcomes: Sequence[Outcome], run: Run) -> None:
         """Takes outcomes of one priority."""
-        if sum([len(outcome.value) for outcome in outcomes]) <= MAX_RESULT_BYTES:
+        if sum([sum(map(len, outcome.values)) for outcome in outcomes]) <= MAX_RESULT_BYTES:
             self._settle(outcomes, run)
             return
-        for entry, kind, value in outcomes:
-            if len(value) > MAX_RESULT_BYTES:
-                kind = "model_error"
-                value = f"the outputs have {len(value):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
-            self._settle([Outcome(entry, kind, value)], run)
+        for bundle, kind, values in outcomes:
+            for one, value in zip(bundle.each(), values, strict=True):
+                outcome = Outcome(one, kind, [value])
+                if len(value) > MAX_RESULT_BYTES:
+                    size = f"{len(value):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
+                    outcome = Outcome.failure(one, "model_error", f"the outputs have {size}")
+                self._settle([outcome], run)
 
     def _settle(self, outcomes: Sequence[Outcome], run: Run) -> None:
         if not outcomes:
             return
         counters = self._meter.take_unreported()
         unsettled = self._persist(partial(self._consumer.settle, outcomes, run, counters))
-        self.release([outcome.entry for outcome in outcomes])
+        self.release([outcome.bundle for outcome in outcomes])
         model = self._consumer.keys.name
         if unsettled:
             log.info("not_ours_to_settle", model=model, requests=len(unsettled))
-            refused = set(map(id, unsettled))
-            outcomes = [outcome for outcome in outcomes if id(outcome) not in refused]
-        failures = [outcome for outcome in outcomes if not outcome.kind.startswith("outputs")]
-        self._meter.settled(len(outcomes) - len(failures), [outcome.kind for outcome in failures])
-        for entry, kind, message in failures:
-            if kind in ("model_error", "worker_lost"):
-                log.warning(kind, model=model, id=entry.request_id, message=message)
+        for bundle, kind, values in outcomes:
+            for part in bundle.without(unsettled) if unsettled else [bundle]:
+                self._meter.settled("done" if kind.startswith("outputs") else kind, len(part))
+                if kind in ("model_error", "worker_lost"):
+                    for request_id in part.request_ids:
+                        log.warning(kind, model=model, id=request_id, message=values[0].decode())
 
     def hand_back_unheld(self) -> int:
         """Includes entries whose claim's reply was lost."""
@@ -126,13 +128,21 @@ class Leases:
     def _persist(self, call: Callable[[], T]) -> T:
         return persist(call, give_up=self.abandoned.is_set)
 
-    def _failure(self, entry: Entry, verdict: Verdict) -> Outcome:
+    def _drop(self, singles: list[Bundle], verdicts: Mapping[str, Verdict]) -> None:
+        failures = []
+        for one in singles:
+            verdict = verdicts.get(one.entry_ids[0])
+            if verdict == "not_owned":
+                self.release([one])
+            elif verdict:
+                failures.append(Outcome.failure(one, *self._failure(one, verdict)))
+        self.settle(failures, Run())
+
+    def _failure(self, one: Bundle, verdict: Verdict) -> tuple[ErrorCode, str]:
         if verdict == "expired":
-            waited = entry.options.expires_in_ms
-            return Outcome(entry, "expired", f"no worker started it within {waited} ms")
+            return "expired", f"no worker started it within {one.options.expires_in_ms} ms"
         if verdict == "spent":
             attempts = self._settings.max_attempts
-            message = f"its worker died or stalled in each of {attempts} attempt(s)"
-            return Outcome(entry, "worker_lost", message)
+            return "worker_lost", f"its worker died or stalled in each of {attempts} attempt(s)"
         # Settling only drops such an entry: the record is another's.
-        return Outcome(entry, "invalid_input", "its id was taken by an earlier request")
+        return "invalid_input", "its id was taken by an earlier request"

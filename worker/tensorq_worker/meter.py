@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -52,12 +51,13 @@ class Meter:
         since = self.oldest_under_way()
         return 0.0 if since is None else time.monotonic() - since
 
-    def started(self, now_ms: int, arrivals: list[int]) -> None:
+    def started(self, now_ms: int, arrivals: list[tuple[int, int]]) -> None:
         with self._lock:
-            self._unreported["started"] += len(arrivals)
-            self._unreported["queued_ms"] += max(0, now_ms * len(arrivals) - sum(arrivals))
-            for arrival, same in groupby(arrivals):
-                self.queue_seconds.observe(max(0, now_ms - arrival) / 1000, len(list(same)))
+            for arrival_ms, count in arrivals:
+                waited_ms = max(0, now_ms - arrival_ms)
+                self._unreported["started"] += count
+                self._unreported["queued_ms"] += waited_ms * count
+                self.queue_seconds.observe(waited_ms / 1000, count)
 
     def stepped(self, rows: int, began: float, ended: float) -> None:
         with self._lock:
@@ -69,11 +69,9 @@ class Meter:
             self._unreported["rows"] += rows
             self._unreported["step_us"] += round((ended - began) * 1e6)
 
-    def settled(self, done: int, errors: Sequence[str]) -> None:
+    def settled(self, outcome: str, count: int) -> None:
         with self._lock:
-            self.outcomes["done"] += done
-            for error in errors:
-                self.outcomes[error] += 1
+            self.outcomes[outcome] += count
 
     def take_unreported(self) -> dict[str, int]:
         with self._lock:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import attrgetter
 
@@ -12,15 +12,16 @@ from tensorq_broker.keys import Priority
 from tensorq_broker.tensors import Tensors
 
 from .isolation import Step, isolate, merge, rejoin, run_once
-from .jobs import Job, outcomes_of
+from .jobs import Job
 from .leases import Leases
 from .meter import Meter
 from .model import StepError
+from .outcomes import outcomes_of
 from .rows import cut
 from .scheduler import Batch
 
 StepEnded = Callable[[float | None], None]
-_priority_of = attrgetter("entry.priority")
+_priority_of = attrgetter("bundle.priority")
 
 
 @dataclass
@@ -51,11 +52,10 @@ class Runner:
         started: list[Job] = []
         for priority, group in groupby(batch.jobs, _priority_of):
             jobs = list(group)
-            entries, version = [job.entry for job in jobs], jobs[0].endpoint.version
-            runs[priority], refused = self._leases.start(entries, version)
+            bundles, version = [job.bundle for job in jobs], jobs[0].endpoint.version
+            runs[priority], refused = self._leases.start(bundles, version)
             if refused:
-                dropped = set(map(id, refused))
-                jobs = [job for job in jobs if id(job.entry) not in dropped]
+                jobs = [one for one in _singles(jobs) if one.bundle.entry_ids[0] not in refused]
             started += jobs
         if started:
             self._run_started(started, runs, step_ended)
@@ -65,7 +65,7 @@ class Runner:
     def run_suspect(self, job: Job, run: Run, max_rows: int) -> None:
         """Run a request that is started already, in as many steps as it needs."""
         if job.group is None or job.rows <= max_rows:
-            self._run_started([job], {job.entry.priority: run}, lambda _: None)
+            self._run_started([job], {job.bundle.priority: run}, lambda _: None)
             return
         self._progress[job] = _Progress(job.rows, run)
         for start in range(0, job.rows, max_rows):
@@ -74,8 +74,9 @@ class Runner:
     def _run_started(
         self, jobs: list[Job], runs: dict[Priority, Run], step_ended: StepEnded
     ) -> None:
-        rows, remaining = sum([job.rows for job in jobs]), iter(jobs)
-        for step in self._step(jobs[0], [job.inputs for job in jobs], rows, step_ended):
+        steps = self._step(jobs, sum([job.rows for job in jobs]), step_ended)
+        remaining = iter(jobs if len(steps) == 1 else _singles(jobs))
+        for step in steps:
             outcomes = outcomes_of(list(islice(remaining, step.requests)), step.result)
             for priority, group in groupby(outcomes, _priority_of):
                 self._leases.settle(list(group), runs[priority]._replace(batch_rows=step.rows))
@@ -85,12 +86,12 @@ class Runner:
         progress = self._progress.setdefault(job, _Progress(job.rows))
         with progress.lock:
             if progress.run is None:
-                progress.run, refused = self._leases.start([job.entry], job.endpoint.version)
+                progress.run, refused = self._leases.start([job.bundle], job.endpoint.version)
                 progress.is_over = bool(refused)
         if progress.is_over:
             step_ended(None)
         else:
-            (step,) = self._step(job, [cut(job.inputs, *span)], rows, step_ended)
+            (step,) = self._step([replace(job, inputs=cut(job.inputs, *span))], rows, step_ended)
             progress.pieces[span[0]] = step
             progress.is_over |= isinstance(step.result, StepError)
         with progress.lock:
@@ -101,22 +102,18 @@ class Runner:
         steps = [progress.pieces[start] for start in sorted(progress.pieces)]
         if steps and not job.endpoint.merging.verdict.merges:
             job.group = None  # Its rows have turned out not to be independent.
-            self._run_started([job], {job.entry.priority: progress.run}, lambda _: None)
+            self._run_started([job], {job.bundle.priority: progress.run}, lambda _: None)
         elif steps:
             run = progress.run._replace(batch_rows=max(step.rows for step in steps))
             self._leases.settle(outcomes_of([job], rejoin([step.result for step in steps])), run)
 
-    def _step(
-        self,
-        first: Job,
-        requests: list[Tensors],
-        rows: int,
-        step_ended: StepEnded,
-    ) -> list[Step]:
+    def _step(self, jobs: list[Job], rows: int, step_ended: StepEnded) -> list[Step]:
+        """One step for all the jobs; or, if that raises, steps that count single requests."""
+        first = jobs[0]
         endpoint, may_spread = first.endpoint, first.group is not None
         merged: Tensors | StepError
         try:
-            merged = merge(endpoint, requests)
+            merged = merge(endpoint, [job.inputs for job in jobs])
         except StepError as error:
             merged = error
         steps = None
@@ -128,18 +125,18 @@ class Runner:
                 with self._meter.under_way():
                     outputs = run_once(endpoint, merged, rows, may_spread)
             except StepError as error:
-                steps = self._isolate(first, requests, rows, error)
+                steps = self._isolate(_singles(jobs), rows, error)
             ended = time.monotonic()
         step_ended(ended - began)
         self._meter.stepped(rows, began, ended)
         if steps is not None:
             return steps
-        self._learn_from(first, requests[0])
-        return [Step(len(requests), rows, outputs)]
+        if endpoint.known_good is None or not endpoint.merging.verdict.is_final:
+            self._learn_from(first.part(0, 1))
+        return [Step(len(jobs), rows, outputs)]
 
-    def _isolate(
-        self, first: Job, requests: list[Tensors], rows: int, error: StepError
-    ) -> list[Step]:
+    def _isolate(self, singles: list[Job], rows: int, error: StepError) -> list[Step]:
+        first, requests = singles[0], [one.inputs for one in singles]
         halving = isolate(first.endpoint, requests, rows, first.group is not None, error)
         steps: list[Step] = []
         while True:
@@ -149,11 +146,15 @@ class Runner:
                 return steps
             steps.append(step)
 
-    def _learn_from(self, job: Job, inputs: Tensors) -> None:
-        endpoint = job.endpoint
+    def _learn_from(self, one: Job) -> None:
+        endpoint = one.endpoint
+        padded = merge(endpoint, [one.inputs])
         if endpoint.known_good is None:
-            endpoint.known_good = merge(endpoint, [inputs])
-        if not endpoint.merging.verdict.is_final and job.form.shapes is not None:
-            padded = merge(endpoint, [inputs])
+            endpoint.known_good = padded
+        if not endpoint.merging.verdict.is_final and one.form.shapes is not None:
             with self._slots, self._meter.under_way():
                 endpoint.merging.observe(padded)
+
+
+def _singles(jobs: list[Job]) -> list[Job]:
+    return [one for job in jobs for one in job.each()]

@@ -143,7 +143,7 @@ class Scheduler:
         head = group.jobs[0]
         if key is None:
             return Batch(self._pop(priority, key, max_rows), head.rows)
-        if head.rows > max_rows:
+        if head.form.rows > max_rows:
             span = (head.next_row, min(head.next_row + max_rows, head.rows))
             if span[1] == head.rows:
                 self._pop(priority, key, span[1] - span[0])
@@ -160,12 +160,17 @@ class Scheduler:
         return Batch(jobs, rows)
 
     def _pop(self, priority: Priority, key: Hashable, room: int) -> list[Job]:
-        """Jobs from the head of a group, for as long as they fit."""
+        """Requests from the head of a group, for as long as they fit."""
         group, max_rows, jobs = self._groups[priority][key], self._policy.max_rows, []
         while group.jobs and (load := load_of(group.jobs[0], max_rows)) <= room:
             jobs.append(group.jobs.popleft())
             group.load -= load
             room -= load
+        if group.jobs and len((head := group.jobs[0]).bundle) > 1 and head.form.rows <= room:
+            count = room // head.form.rows
+            jobs.append(head.part(0, count))
+            group.jobs[0] = head.part(count, len(head.bundle))
+            group.load -= jobs[-1].rows
         self._bytes[priority] -= sum(job.size for job in jobs)
         if not group.jobs:
             del self._groups[priority][key]

@@ -75,7 +75,7 @@ class Service:
             self._hand_back_unheld()
             while not self._handoff.wait_until_quiet(0.02) and self._has_time_for_a_step(deadline):
                 pass
-            self._leases.release(job.entry for job in self._handoff.withdraw_unbegun())
+            self._leases.release(job.bundle for job in self._handoff.withdraw_unbegun())
             self._hand_back_unheld()
         self._handoff.end()
         self._join(self._runners, deadline)

@@ -6,15 +6,17 @@
 local stream, worker, idle_ms, is_leaving = KEYS[1], ARGV[1], ARGV[2], ARGV[3] == 'leaving'
 
 allow_over_maxmemory(stream)
-local owned = owned_by(stream, worker, '-', '+')
-for i = 4, #ARGV do owned[ARGV[i]] = nil end
+local keep = {}
+for i = 4, #ARGV do keep[ARGV[i]] = true end
 
 -- What a worker still holds as it leaves may be why it does, so that delivery stays counted.
 local options = is_leaving and {'JUSTID'} or {'RETRYCOUNT', '0', 'JUSTID'}
 local count = 0
-for entry in pairs(owned) do
-  call('XCLAIM', stream, GROUP, 'handed-back', '0', entry, 'IDLE', idle_ms, unpack(options))
-  count = count + 1
+for _, pending in ipairs(call('XPENDING', stream, GROUP, '-', '+', '1000000', worker)) do
+  if not keep[pending[1]] then
+    call('XCLAIM', stream, GROUP, 'handed-back', '0', pending[1], 'IDLE', idle_ms, unpack(options))
+    count = count + 1
+  end
 end
 if is_leaving then call('XGROUP', 'DELCONSUMER', stream, GROUP, worker) end
 return count

@@ -25,19 +25,42 @@ local function in_slices(items, action)
   end
 end
 
+local function arguments(after, count)
+  local items = {}
+  for i = 1, count do items[i] = ARGV[after + i] end
+  return items
+end
+
 local function as_table(flat)
   local fields = {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
   return fields
 end
 
--- The entries that `consumer` owns between two ids, each with its idle time. XACK and XCLAIM do not
--- check the owner, so every script that acts for a worker asks this first.
-local function owned_by(stream, consumer, first, last)
-  local owned = {}
+-- Of `entries`, all between two ids, the set that `consumer` does not own; and the longest idle time
+-- of any there that it does. XACK and XCLAIM check no owner, so a worker's scripts ask this first.
+local function not_owned(entries, stream, consumer, first, last)
   local pending = call('XPENDING', stream, GROUP, first, last, '1000000', consumer)
-  for i = 1, #pending do owned[pending[i][1]] = pending[i][3] end
-  return owned
+  local found, idle_ms, lost = 0, 0, {}
+  for i = 1, #pending do
+    local each = pending[i]
+    if each[1] == entries[found + 1] then found = found + 1 end
+    if each[3] > idle_ms then idle_ms = each[3] end
+  end
+  if found < #entries then -- Some are lost, or they are not in the stream's order.
+    for _, entry in ipairs(entries) do lost[entry] = true end
+    for _, each in ipairs(pending) do lost[each[1]] = nil end
+  end
+  return lost, idle_ms
+end
+
+local function without(entries, dropped)
+  if not next(dropped) then return entries end
+  local kept = {}
+  for _, entry in ipairs(entries) do
+    if not dropped[entry] then kept[#kept + 1] = entry end
+  end
+  return kept
 end
 
 local function renew_leases(stream, consumer, entries)

@@ -2,12 +2,8 @@
 -- KEYS: the stream.
 -- ARGV: worker, then the entry ids.
 -- Returns how many were renewed.
-local stream, worker = KEYS[1], ARGV[1]
+local stream, worker, entries = KEYS[1], ARGV[1], arguments(1, #ARGV - 1)
 
-local owned = owned_by(stream, worker, '-', '+')
-local kept = {}
-for i = 2, #ARGV do
-  if owned[ARGV[i]] then kept[#kept + 1] = ARGV[i] end
-end
+local kept = without(entries, (not_owned(entries, stream, worker, '-', '+')))
 renew_leases(stream, worker, kept)
 return #kept
