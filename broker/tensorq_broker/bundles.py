@@ -1,6 +1,6 @@
 """Claimed entries, held as columns, so that a worker pays once for many that are alike."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
@@ -62,8 +62,10 @@ class Bundle:
         return [(int(ms), len(list(same))) for ms, same in groupby(times)]
 
 
-def runs(values: Iterable[object]) -> list[tuple[int, int]]:
+def runs(values: Sequence[object]) -> list[tuple[int, int]]:
     """The spans of neighbours that are equal."""
+    if values and values.count(values[0]) == len(values):
+        return [(0, len(values))]
     spans, start = [], 0
     for _, run in groupby(values):
         spans.append((start, start := start + len(list(run))))
@@ -73,12 +75,12 @@ def runs(values: Iterable[object]) -> list[tuple[int, int]]:
 def parse_bundles(raw: Sequence[RawEntry], priority: Priority) -> list[Bundle]:
     raw_ids, all_fields = zip(*raw, strict=True)
     bundles = []
-    for first, last in runs(map(len, all_fields)):
+    for first, last in runs(list(map(len, all_fields))):
         ids, rows = raw_ids[first:last], all_fields[first:last]
         columns = list(zip(*rows, strict=True))
         # The SDK writes `id`, `inputs`, the options, and `reply`. This is all but their values.
-        terms = zip(*columns[:3:2], *columns[4:-1], strict=True)
-        for start, stop in runs(terms):
+        differing = [c for c in (*columns[:3:2], *columns[4:-1]) if c.count(c[0]) < len(c)]
+        for start, stop in runs(list(zip(*differing, strict=True))) or [(0, len(ids))]:
             run = [column[start:stop] for column in columns]
             if stop - start > 1 and (bundle := _together(ids[start:stop], run, priority)):
                 bundles.append(bundle)
@@ -99,7 +101,8 @@ def _together(
         return None
     bundle = Bundle.of(parse_entry(raw_ids[0], first, priority))
     request_ids = split_names(columns[1])
-    replies = split_names(columns[-1]) if has_reply else [""] * len(raw_ids)
+    is_one_client = not has_reply or columns[-1].count(first[-1]) == len(raw_ids)
+    replies = bundle.replies * len(raw_ids) if is_one_client else split_names(columns[-1])
     if bundle.problem or not request_ids or not replies:
         return None
     bundle.entry_ids = b",".join(raw_ids).decode().split(",")

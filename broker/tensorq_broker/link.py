@@ -98,8 +98,7 @@ class Link:
         pool = self._topology.pool(key)
         connection = self._borrow(pool)
         try:
-            view, starts = memoryview(packed), range(0, len(packed), _WRITE_BYTES)
-            pieces = [packed] if len(starts) == 1 else [view[a : a + _WRITE_BYTES] for a in starts]
+            pieces = [packed] if len(packed) <= _WRITE_BYTES else _in_pieces(memoryview(packed))
             connection.send_packed_command(pieces, check_health=False)
             reply = connection.read_response()
         except BaseException:
@@ -110,11 +109,13 @@ class Link:
 
     def _borrow(self, pool: ConnectionPool) -> Any:
         """The pool's checks cost more than a round trip, so a connection just used skips them."""
-        with suppress(IndexError):
+        try:
             connection, used_at = self._warm[pool].pop()
-            if time.monotonic() - used_at < _WARM_SECONDS:
-                return connection
-            pool.release(connection)
+        except IndexError:
+            return pool.get_connection()
+        if time.monotonic() - used_at < _WARM_SECONDS:
+            return connection
+        pool.release(connection)
         return pool.get_connection()
 
     def _cool(self) -> None:
@@ -150,3 +151,7 @@ class Link:
         if isinstance(error, exceptions.RedisError):
             return Refused(f"{where} refused a command: {text}")
         return error
+
+
+def _in_pieces(packed: memoryview) -> list[memoryview]:
+    return [packed[start : start + _WRITE_BYTES] for start in range(0, len(packed), _WRITE_BYTES)]

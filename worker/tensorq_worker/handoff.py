@@ -136,8 +136,8 @@ class Handoff:
         """Waking a thread costs as much as a small step, so only those with work are woken."""
         self._stepping += 1
         self._unsettled += 1
-        for priority, has_room in self._has_room.items():
+        for priority in {job.bundle.priority for job in batch.jobs}:
             if self._scheduler.room(priority)[0]:
-                has_room.notify()
+                self._has_room[priority].notify()
         if self._scheduler and (self._stepping < self._concurrency or not batch.is_continued):
             self._has_work.notify()

@@ -100,7 +100,7 @@ class Intake:
         self.handoff.add(jobs, self.priority, more_is_coming)
 
     def _admit(self, bundles: list[Bundle]) -> list[Job]:
-        with self.meter.under_way():
+        with self.meter.under_way:
             jobs, refusals = admit(bundles, self.current(), self.consumer.now())
         if refusals:
             self.leases.settle(refusals, Run())

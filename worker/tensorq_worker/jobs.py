@@ -57,7 +57,7 @@ def admit(bundles: list[Bundle], version: Version, now: float) -> tuple[list[Job
     """Decode and check requests. Returns the jobs, and the failure of each bad request."""
     jobs, refusals = [], []
     for bundle in bundles:
-        for start, stop in runs(map(len, bundle.inputs)):
+        for start, stop in runs(list(map(len, bundle.inputs))):
             of_one_size = bundle.part(start, stop)
             if stop - start > 1 and (job := _admit_together(of_one_size, version, now)):
                 jobs.append(job)

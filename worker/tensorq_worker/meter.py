@@ -4,8 +4,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -21,10 +20,31 @@ class Histogram:
         self.total += value * times
 
 
+class UnderWay:
+    """Its `with` blocks mark the work that `--step-timeout` applies to."""
+
+    def __init__(self) -> None:
+        self._since: dict[int, float] = {}
+
+    def __enter__(self) -> None:
+        self._since[threading.get_ident()] = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        del self._since[threading.get_ident()]
+
+    def oldest(self) -> float | None:
+        return min(self._since.copy().values(), default=None)
+
+    def oldest_age(self) -> float:
+        since = self.oldest()
+        return 0.0 if since is None else time.monotonic() - since
+
+
 class Meter:
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
         self.reclaims = 0
+        self.under_way = UnderWay()
         self.busy_seconds = 0.0  # During which at least one step ran.
         self.batch_rows = Histogram([2**n for n in range(13)])
         self.queue_seconds = Histogram(_SECONDS)
@@ -32,24 +52,6 @@ class Meter:
         self._lock = threading.Lock()
         self._unreported: dict[str, int] = defaultdict(int)
         self._busy_until = 0.0
-        self._under_way: dict[int, float] = {}
-
-    @contextmanager
-    def under_way(self) -> Iterator[None]:
-        """Marks work that `--step-timeout` applies to."""
-        thread = threading.get_ident()
-        self._under_way[thread] = time.monotonic()
-        try:
-            yield
-        finally:
-            del self._under_way[thread]
-
-    def oldest_under_way(self) -> float | None:
-        return min(self._under_way.copy().values(), default=None)
-
-    def oldest_age(self) -> float:
-        since = self.oldest_under_way()
-        return 0.0 if since is None else time.monotonic() - since
 
     def started(self, now_ms: int, arrivals: list[tuple[int, int]]) -> None:
         with self._lock:

@@ -122,7 +122,7 @@ class Runner:
             try:
                 if isinstance(merged, StepError):
                     raise merged
-                with self._meter.under_way():
+                with self._meter.under_way:
                     outputs = run_once(endpoint, merged, rows, may_spread)
             except StepError as error:
                 steps = self._isolate(_singles(jobs), rows, error)
@@ -140,7 +140,7 @@ class Runner:
         halving = isolate(first.endpoint, requests, rows, first.group is not None, error)
         steps: list[Step] = []
         while True:
-            with self._meter.under_way():  # Anew for each part, which is a step of its own.
+            with self._meter.under_way:  # Anew for each part, which is a step of its own.
                 step = next(halving, None)
             if step is None:
                 return steps
@@ -152,7 +152,7 @@ class Runner:
         if endpoint.known_good is None:
             endpoint.known_good = padded
         if not endpoint.merging.verdict.is_final and one.form.shapes is not None:
-            with self._slots, self._meter.under_way():
+            with self._slots, self._meter.under_way:
                 endpoint.merging.observe(padded)
 
 

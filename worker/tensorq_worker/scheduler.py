@@ -65,9 +65,11 @@ class Scheduler:
     def room(self, priority: Priority) -> tuple[int, int]:
         """How many more rows and bytes to claim. Low-priority work never takes normal's room."""
         policy = self._policy
-        loads = [group.load for group in self._groups[priority].values()]
         wanted = policy.max_rows * policy.concurrency
-        fullest = max(loads, default=0)
+        if not self._groups[priority]:
+            return wanted, policy.max_bytes
+        loads = [group.load for group in self._groups[priority].values()]
+        fullest = max(loads)
         if fullest >= policy.max_rows:
             rows = wanted - sum(loads)
         else:

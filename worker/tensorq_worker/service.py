@@ -87,7 +87,7 @@ class Service:
 
     def _has_time_for_a_step(self, deadline: float) -> bool:
         """Whether a step that begins when the running one ends would be done in time."""
-        age = self.meter.oldest_age()
+        age = self.meter.under_way.oldest_age()
         step = max(self._handoff.last_step_seconds or 0, age)
         rest_of_running = step - age if age else 0
         return not self.failure and time.monotonic() + rest_of_running + step < deadline
@@ -131,7 +131,7 @@ class Service:
                 self.is_connected = True
 
     def _renew(self) -> None:
-        version, since = self.version, self.meter.oldest_under_way()
+        version, since = self.version, self.meter.under_way.oldest()
         self.consumer.heartbeat(
             Heartbeat(
                 version=version.number,

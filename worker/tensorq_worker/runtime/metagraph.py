@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
@@ -36,6 +38,10 @@ class Wiring:
     signature: Signature
     inputs: list[Port]
     outputs: list[Port]
+
+    @cached_property
+    def input_dtypes(self) -> list[np.dtype[Any]]:
+        return [np.dtype(port.dtype.as_numpy_dtype) for port in self.inputs]
 
 
 class _Unservable(Exception):

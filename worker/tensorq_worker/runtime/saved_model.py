@@ -88,8 +88,7 @@ def _feed(wiring: Wiring, inputs: Tensors) -> list[Array]:
     for name in wiring.signature.inputs:
         tensor = inputs[name]
         arrays += (tensor.values, tensor.row_splits) if isinstance(tensor, Ragged) else (tensor,)
-    ports = zip(arrays, wiring.inputs, strict=True)
-    return [array.astype(port.dtype.as_numpy_dtype, copy=False) for array, port in ports]
+    return list(map(np.asarray, arrays, wiring.input_dtypes))
 
 
 def _collect(wiring: Wiring, tensors: Iterator[tf.Tensor]) -> Tensors:

@@ -51,12 +51,7 @@ def _as_one_op(function: Any) -> Step:
     with branches could lose by it. And it brings all its inputs to one device.
     """
     function.add_to_graph()
+    op = tf.raw_ops.StatefulPartitionedCall
     captured, dtypes = function.captured_inputs, [output.dtype for output in function.outputs]
-
-    def call(arrays: list[Array]) -> Sequence[tf.Tensor]:
-        outputs: Sequence[tf.Tensor] = tf.raw_ops.StatefulPartitionedCall(
-            args=[*arrays, *captured], Tout=dtypes, f=function
-        )
-        return outputs
-
-    return call
+    # Through `function`, not a copy of its name: TensorFlow forgets one that nothing refers to.
+    return lambda arrays: op(args=[*arrays, *captured], Tout=dtypes, f=function.name.decode())
