@@ -1,8 +1,10 @@
 """A command as Redis's protocol has it. A batch's arguments are packed a run at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import hiredis
 
 
 class Names(NamedTuple):
@@ -14,28 +16,36 @@ class Names(NamedTuple):
 
 # A list stands for one argument for each of its items.
 Argument = bytes | str | int | list[bytes] | Names
+_MANY = (list, Names)
 
 
-def count(arguments: Iterable[Argument]) -> int:
-    return sum(
-        [len(a.names) if type(a) is Names else len(a) if type(a) is list else 1 for a in arguments]
-    )
+def count(arguments: Sequence[Argument]) -> int:
+    more = [
+        len(a.names if isinstance(a, Names) else a) - 1 for a in arguments if isinstance(a, _MANY)
+    ]
+    return len(arguments) + sum(more)
 
 
 def pack(command: Sequence[Argument]) -> bytes:
+    parts, start = [b"*%d\r\n" % count(command)], 0
+    for place, each in enumerate(command):
+        if isinstance(each, _MANY):
+            parts += (_pack_plain(command[start:place]), *_pack_runs(each))
+            start = place + 1
+    return b"".join([*parts, _pack_plain(command[start:])])
+
+
+def _pack_plain(arguments: Sequence[Any]) -> bytes:
+    return hiredis.pack_command(tuple(arguments)).partition(b"\r\n")[2] if arguments else b""
+
+
+def _pack_runs(many: Names | list[bytes]) -> Iterator[bytes]:
     """Neighbours of one length have the same header, so one `join` packs them all."""
-    parts = [b"*%d" % count(command)]
-    for each in command:
-        if isinstance(each, Names):
-            for size, names in groupby(each.names, len):
-                text = f"\r\n${len(each.prefix) + size}\r\n{each.prefix}"
-                parts.append((text + text.join(names)).encode("ascii"))
-        elif isinstance(each, list):
-            for size, values in groupby(each, len):
-                header = b"\r\n$%d\r\n" % size
-                parts += (header, header.join(values))
-        else:
-            value = each if isinstance(each, bytes) else str(each).encode()
-            parts += (b"\r\n$%d\r\n" % len(value), value)
-    parts.append(b"\r\n")
-    return b"".join(parts)
+    if isinstance(many, Names):
+        for size, names in groupby(many.names, len):
+            text = f"${len(many.prefix) + size}\r\n{many.prefix}"
+            yield (text + f"\r\n{text}".join(names) + "\r\n").encode("ascii")
+    else:
+        for size, values in groupby(many, len):
+            header = b"$%d\r\n" % size
+            yield from (header, (b"\r\n" + header).join(values), b"\r\n")
