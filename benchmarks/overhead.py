@@ -60,17 +60,12 @@ def scaling(rounds):
 def costs(rounds):
     cases = [(64, 256), (640, 256), (64, 2560), (150_000, 32)]
     with servers.redis() as url, servers.simulated(url, 128, 0, 0) as worker:
-        server = psutil.Process(redis.from_url(url).info()["process_id"])
+        parts = (psutil.Process(), servers.redis_process(url), worker)
 
         def measure(width, in_flight):
-            def cpu():
-                return np.array(
-                    [sum(p.cpu_times()[:2]) for p in (psutil.Process(), server, worker)]
-                )
-
-            before = cpu()
+            before = servers.cpu_us(parts)
             count = len(_load(url, in_flight, 2, width).answers)
-            return (cpu() - before) / count * 1e6
+            return (servers.cpu_us(parts) - before) / count
 
         medians = np.median(
             [[measure(*case) for case in cases] for _ in range(min(rounds, 5))], axis=0

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
+import psutil
+
 from . import loads, servers
 from .models import LENET, MLP
 from .report import FOLDER, ratio, row
@@ -39,13 +41,19 @@ def _compare(workload, rounds):
             SIDE_BY_SIDE: partial(loads.tensorq_threads, other_url, name, inputs),
             "RQ": partial(loads.rq, rq_url, name, inputs),
         }
-        runs, bare_runs = defaultdict(list), []
-        for turn in range(rounds):
-            bare_runs.append((bare(workload.batch, 1)[0], bare(1, 0.3)[1]))
+        parts = (psutil.Process(), servers.redis_process(url), worker)
+        runs, bare_runs, costs = defaultdict(list), [], []
+        for turn in range(2 * rounds + 1):
+            (bare_rate, _, bare_cpu), (_, bare_p50, _) = bare(workload.batch, 1), bare(1, 0.3)
+            bare_runs.append((bare_rate, bare_p50))
             for in_flight in CURVE if turn < 3 else (1, IN_FLIGHT):
                 for system, load in systems.items():
                     if system != "RQ" or turn < 3:
+                        before = servers.cpu_us(parts)
                         run = load(in_flight, 1.5 if in_flight == IN_FLIGHT else 0.5)
+                        if (system, in_flight) == ("tensorq", IN_FLIGHT):
+                            each = (servers.cpu_us(parts) - before) / len(run.answers)
+                            costs.append((*each, bare_cpu * 1e6, each.sum() * run.rate / 1e6))
                         workload.check(run.answers)
                         runs[system, in_flight].append((run.rate, run.p50))
         extra = worker.memory_info().rss - bare.process.memory_info().rss
@@ -65,6 +73,12 @@ def _compare(workload, rounds):
         ratio(f"{name}: {system} / Mosec, throughput", rates[system], rates["Mosec"])
     ratio(f"{name}: tensorq / Mosec, lone p50", lone["tensorq"], lone["Mosec"])
     ratio(f"{name}: Mosec / bare model", rates["Mosec"], rates["bare model"])
+    client, server, in_worker, model, cores = map(median, zip(*costs, strict=True))
+    row(
+        f"{name}: CPU us a request",
+        *(f"client {client:.0f}", f"Redis {server:.0f}", f"worker {in_worker:.0f}"),
+        *(f"bare model {model:.0f}", f"{cores:.2f} cores busy"),
+    )
     row(f"{name}: worker's memory above the bare model's", f"{extra / 2**20:.0f} MiB")
     return {
         system: [tuple(map(median, zip(*runs[system, count], strict=True))) for count in CURVE]

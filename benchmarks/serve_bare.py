@@ -1,4 +1,4 @@
-"""The model with no server. For each line "ROWS SECONDS" it prints "ROWS_PER_SECOND P50"."""
+"""The model alone. For each line "ROWS SECONDS" it prints "ROWS_PER_SECOND P50 CPU_PER_ROW"."""
 
 import sys
 import time
@@ -13,9 +13,9 @@ pool = np.random.default_rng(0).random((workload.batch, *workload.shape), np.flo
 for line in sys.stdin:
     rows, seconds = int(line.split()[0]), float(line.split()[1])
     model(pool[:rows])
-    marks = [time.perf_counter()]
+    marks, cpu = [time.perf_counter()], time.process_time()
     while marks[-1] - marks[0] < seconds:
         model(pool[:rows])
         marks.append(time.perf_counter())
-    steps = np.diff(marks)
-    print(rows / steps.mean(), np.median(steps), flush=True)
+    steps, cpu = np.diff(marks), time.process_time() - cpu
+    print(rows / steps.mean(), np.median(steps), cpu / len(steps) / rows, flush=True)

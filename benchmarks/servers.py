@@ -8,7 +8,9 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import psutil
+from redis import from_url
 
 from tensorq_broker.local_server import local_server
 
@@ -46,6 +48,14 @@ def _until_ready(*arguments, **pipes):
             raise RuntimeError(f"{arguments} ended before it was ready")
         threading.Thread(target=process.stderr.read, daemon=True).start()  # Or the pipe would fill.
         yield process
+
+
+def redis_process(url):
+    return psutil.Process(from_url(url).info()["process_id"])
+
+
+def cpu_us(processes):
+    return np.array([sum(each.cpu_times()[:2]) * 1e6 for each in processes])
 
 
 def resident(process):
