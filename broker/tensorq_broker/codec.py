@@ -45,8 +45,8 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
 
 def encode_inputs(inputs: object) -> bytes:
     """Pack whatever a caller may pass as inputs."""
-    if type(inputs) is np.ndarray and inputs.dtype in _NUMERIC:
-        return _dense_header(BARE, inputs.dtype, inputs.shape) + inputs.tobytes()
+    if type(inputs) is np.ndarray and (header := _bare_header(inputs.dtype, inputs.shape)):
+        return header + inputs.tobytes()
     return encode(as_tensors(inputs))
 
 
@@ -147,6 +147,11 @@ def _dense_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> by
     if size >= 2**32:
         raise Malformed(f"a tensor of {size:,} bytes is over msgpack's limit of 4 GiB")
     return _key(name) + empty.removesuffix(b"\xc4\x00") + marker + size.to_bytes(width)
+
+
+@lru_cache(maxsize=256)
+def _bare_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    return _dense_header(BARE, dtype, shape) if dtype in _NUMERIC else None
 
 
 def _as_map(tensor: Tensor) -> dict[str, object]:

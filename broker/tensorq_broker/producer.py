@@ -18,7 +18,7 @@ from .records import DEFAULT_RESULT_TTL_MS, Record, as_dict, parse_record
 from .tensors import BARE, Tensors
 
 # What `submit` returns in place of an entry id.
-BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
+REFUSALS = BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
 
 
 class Submission(Protocol):
@@ -36,7 +36,7 @@ class WakeUp(NamedTuple):
     sizes: bytes = b""
 
     def results(self) -> dict[str, Tensors]:
-        """By id. None unless they rode along and can be read; else the records must tell."""
+        """By id; empty unless they rode along and can be read."""
         if self.shared:
             with suppress(Malformed):
                 tensors = codec.decode_joined(self.outputs, list(map(int, self.sizes.split(b","))))
@@ -77,7 +77,7 @@ class Producer:
         self._streams = list(keys.streams.values())
 
     def submit(self, requests: Sequence[Submission], max_backlog: int) -> list[str]:
-        """Returns each request's entry id, or BACKLOG_FULL, MEMORY_FULL or ID_TAKEN."""
+        """Returns each request's entry id, or one of REFUSALS."""
         arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix)]
         for terms, run in groupby(requests, attrgetter("terms")):
             inputs = [request.inputs for request in run]

@@ -167,13 +167,14 @@ async def _in_order(
     timeout: float | None,
     return_exceptions: bool,
 ) -> AsyncGenerator[Result | RequestFailed, None]:
+    read = Ticket.result_or_failure if return_exceptions else Ticket.result
     window: deque[Ticket] = deque()
     try:
         while (ticket := await anext(tickets, None)) or window:
             if ticket:
                 window.append(ticket)
             if len(window) >= max_in_flight or window[0].done or not ticket:
-                yield (await _wait(channel, window.popleft(), timeout)).outcome(return_exceptions)
+                yield read(await _wait(channel, window.popleft(), timeout))
     finally:
         channel.abandon(window)
 

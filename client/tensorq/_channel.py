@@ -12,7 +12,7 @@ from tensorq_broker.backoff import pauses
 from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.inspector import Inspector
 from tensorq_broker.keys import Keys
-from tensorq_broker.producer import BACKLOG_FULL, ID_TAKEN, MEMORY_FULL, Producer
+from tensorq_broker.producer import ID_TAKEN, MEMORY_FULL, REFUSALS, Producer
 from tensorq_broker.records import SETTLED, Record
 
 from . import _errors as errors
@@ -199,7 +199,7 @@ class Channel:
     def _note_replies(self, tickets: list[Ticket], replies: list[str]) -> None:
         finished, without_room = [], []
         for ticket, reply in zip(tickets, replies, strict=True):
-            if reply not in (BACKLOG_FULL, MEMORY_FULL, ID_TAKEN):
+            if reply not in REFUSALS:
                 ticket.entry = reply
                 if ticket.until_accepted or ticket.record:
                     finished.append(ticket)

@@ -186,14 +186,15 @@ def map_in_order(
     return_exceptions: bool,
 ) -> Generator[Result | RequestFailed, None, None]:
     channel = session.channel(model)
+    read = Ticket.result_or_failure if return_exceptions else Ticket.result
     window: deque[Ticket] = deque()
     try:
         for item in inputs:
             window.append(map_ticket(session, channel, item, terms))
             if window[0].done or len(window) >= max_in_flight:
-                yield _wait(channel, window.popleft(), timeout).outcome(return_exceptions)
+                yield read(_wait(channel, window.popleft(), timeout))
         while window:
-            yield _wait(channel, window.popleft(), timeout).outcome(return_exceptions)
+            yield read(_wait(channel, window.popleft(), timeout))
     finally:
         channel.abandon(window)
 

@@ -54,13 +54,11 @@ class Ticket:
         slim = record._replace(outputs=None, outputs_json=None)
         return Result(copied(record.tensors()), self.id, record.entry, slim)
 
-    def outcome(self, return_exceptions: bool) -> Result | RequestFailed:
+    def result_or_failure(self) -> Result | RequestFailed:
         try:
             return self.result()
         except RequestFailed as failure:
-            if return_exceptions:
-                return failure
-            raise
+            return failure
 
 
 class Waiting:
@@ -107,8 +105,10 @@ class Waiting:
                 finished.append(ticket)
                 if first.get(ticket.id) is ticket:
                     del first[ticket.id]
-                elif others := [each for each in self._others.pop(ticket.id) if each is not ticket]:
-                    self._others[ticket.id] = others
+                else:
+                    self._others[ticket.id].remove(ticket)
+                    if not self._others[ticket.id]:
+                        del self._others[ticket.id]
         _wake([ticket.waiter for ticket in finished if ticket.waiter is not None])
         return finished
 

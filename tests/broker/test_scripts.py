@@ -76,17 +76,12 @@ def test_a_loss_in_the_middle_of_a_batch_touches_no_neighbour(pair, client, redi
     assert [entry for entry, _ in redis.xrange(key("requests"))] == [lost]
 
 
-@pytest.mark.parametrize(("state", "outputs"), [("running", b"\x80"), ("failed", None)])
-def test_a_record_that_expires_is_written_only_if_it_is_running(
-    pair, client, redis, key, state, outputs
-):
+def test_outputs_do_not_go_to_the_next_request_with_a_deleted_record_s_id(pair, client, redis, key):
     client.submit("m", row(1), id="r")
     start(pair[0], bundles := claim(pair[0]))
-    redis.hset(key("request:r"), "state", state)
-    redis.expire(key("request:r"), 9000)
-    assert settle(pair[0], bundles) == ([] if outputs else ids(bundles))
-    assert redis.hget(key("request:r"), "outputs") == outputs
-    assert (redis.ttl(key("request:r")) <= 60) == bool(outputs)
+    redis.delete(key("request:r"))
+    other = client.submit("m", row(2), id="r")
+    assert (settle(pair[0], bundles), other.state()) == (ids(bundles), "queued")
 
 
 def test_a_worker_that_takes_its_own_request_back_counts_another_attempt(pair, client):

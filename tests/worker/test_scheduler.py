@@ -103,17 +103,6 @@ def test_when_no_more_may_be_held_a_partial_batch_goes(jobs):
     assert scheduler.take(0).jobs == jobs[:1]
 
 
-def test_a_claim_blocks_unless_other_work_waits_to_hear_of_a_backlog():
-    handoff = Handoff(BatchPolicy(8, 3600, 100), clock=lambda: 0.0)
-    handoff.add([], "normal", more_is_coming=True)
-    handoff.add([], "low", more_is_coming=True)
-    assert not handoff.may_block("normal")
-    handoff.add([], "low", more_is_coming=False)
-    assert handoff.may_block("normal")
-    handoff.add([job()], "normal", more_is_coming=True)
-    assert not handoff.may_block("normal")
-
-
 class TestTheEndOfTheHandoff:
     @pytest.fixture
     def handoff(self):

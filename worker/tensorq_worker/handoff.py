@@ -46,13 +46,9 @@ class Handoff:
             self._has_room[priority].wait(timeout)
             return self._scheduler.room(priority)
 
-    def may_block(self, priority: Priority) -> bool:
-        """Whether the next claim may wait for entries, or must tell at once that there are none."""
+    def is_empty(self) -> bool:
         with self._lock:
-            is_fetching = self._scheduler.is_fetching
-            if not self._scheduler and sum(is_fetching.values()) == 1:
-                is_fetching[priority] = False  # No work is held, or coming, that would wait on it.
-            return not is_fetching[priority]
+            return not self._scheduler
 
     def add(self, jobs: list[Job], priority: Priority, more_is_coming: bool) -> None:
         with self._lock:

@@ -24,6 +24,7 @@ from .scheduler import load_of
 
 # A blocked claim cannot be interrupted, so a stop, a suspect or a hand-back waits this long.
 _TICK = 0.2
+_SHORT_BLOCK_MS = 25
 _MAX_CLAIM = 2048
 
 
@@ -43,6 +44,7 @@ class Intake:
         self._max_rows = self.current().settings.max_batch_size
         # What an entry is expected to bring. Until one is seen, they are claimed singly.
         self._entry_rows, self._entry_bytes, self._head_bytes = float(self._max_rows), 1, 0
+        self._more_is_coming = True
         self._reclaim_at = 0.0
         self.handoff.add([], self.priority, more_is_coming=True)
 
@@ -67,10 +69,17 @@ class Intake:
                 return self._reclaim(size)
             entry_bytes = max(self._entry_bytes, self._head_bytes)
             count = math.ceil(min(rows / self._entry_rows, size / entry_bytes, _MAX_CLAIM))
-            block_ms = round(_TICK * 1000) if self.handoff.may_block(self.priority) else None
-            bundles = self.consumer.claim(self.priority, count, block_ms)
-            self._take_in(self.leases.hold(bundles), more_is_coming=sum(map(len, bundles)) == count)
+            bundles = self.consumer.claim(self.priority, count, self._block_ms())
+            self._more_is_coming = sum(map(len, bundles)) == count
+            self._take_in(self.leases.hold(bundles))
             return []
+
+    def _block_ms(self) -> int | None:
+        """While more seems to be coming, other work waits to hear whether it is."""
+        if not self._more_is_coming:
+            return round(_TICK * 1000)
+        # With none waiting, a short block saves the round trip that would find the stream empty.
+        return _SHORT_BLOCK_MS if self.handoff.is_empty() else None
 
     def _reclaim(self, size: int) -> list[tuple[Bundle, int]]:
         min_idle_ms, not_after = self.leases.reclaim_terms()
@@ -83,12 +92,12 @@ class Intake:
             model, count = self.consumer.keys.name, sum(map(len, unstarted))
             self.meter.reclaims += count + len(suspects)
             log.info("reclaimed", model=model, unstarted=count, suspects=len(suspects))
-            self._take_in(unstarted, more_is_coming=True)
+            self._take_in(unstarted)
         else:
             self._reclaim_at = time.monotonic() + _TICK
         return suspects
 
-    def _take_in(self, bundles: list[Bundle], more_is_coming: bool) -> None:
+    def _take_in(self, bundles: list[Bundle]) -> None:
         if self.stopping.is_set():
             self.leases.release(bundles)  # To be handed back.
             return
@@ -97,7 +106,7 @@ class Intake:
             load = sum([load_of(job, self._max_rows) for job in jobs])
             self._entry_rows = load / sum([len(job.bundle) for job in jobs])
             self._entry_bytes = max([len(job.bundle.inputs[0]) for job in jobs])
-        self.handoff.add(jobs, self.priority, more_is_coming)
+        self.handoff.add(jobs, self.priority, self._more_is_coming)
 
     def _admit(self, bundles: list[Bundle]) -> list[Job]:
         with self.meter.under_way:

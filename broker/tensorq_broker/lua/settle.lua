@@ -38,12 +38,8 @@ local function bury(entry, id, attempts, message)
 end
 
 -- Only a started request has outputs, and `start` saw to it that the record is this entry's.
-local function succeed(record, _, ttl, kind, outputs)
-  -- A settled record always expires, so setting a first expiry is nearly always check enough.
-  if call('PEXPIRE', record, ttl, 'NX') == 0 then
-    if call('HGET', record, 'state') ~= 'running' then return false end
-    call('PEXPIRE', record, ttl)
-  end
+local function succeed(record, _, kind, outputs)
+  if call('HGET', record, 'state') ~= 'running' then return false end
   call('HSET', record, 'state', 'done', 'batch_rows', batch_rows, 'settled_at', now, kind, outputs)
   return true
 end
@@ -53,7 +49,7 @@ local function id_of(record)
 end
 
 -- A request can fail unstarted: with no record yet, or with an id that is another entry's.
-local function fail(record, entry, ttl, code, message)
+local function fail(record, entry, code, message)
   local state, its_entry, its_priority, attempts =
     unpack(call('HMGET', record, 'state', 'entry', 'priority', 'attempts'))
   if its_entry == entry and (its_priority or 'normal') ~= priority then
@@ -65,7 +61,6 @@ local function fail(record, entry, ttl, code, message)
 
   call('HSET', record, 'state', 'failed', 'entry', entry, 'priority', priority, 'settled_at', now,
     'error', code, 'message', message)
-  call('PEXPIRE', record, ttl)
   if not attempts then call('HSET', record, 'worker', worker, 'attempts', '0') end
   if code == 'worker_lost' then bury(entry, id_of(record), attempts or '0', message) end
   return true
@@ -95,10 +90,12 @@ for group_at = values_at + #entries + 1, #ARGV, 5 do
   local write, settled = OUTPUTS[kind] and succeed or fail, 0
   count = tonumber(count)
   for i = at + 1, at + count do
-    if not lost[entries[i]] and write(KEYS[3 + i], entries[i], ttl, kind, ARGV[values_at + i]) then
+    local record, entry = KEYS[3 + i], entries[i]
+    if not lost[entry] and write(record, entry, kind, ARGV[values_at + i]) then
+      call('PEXPIRE', record, ttl)
       settled = settled + 1
     else
-      unsettled[#unsettled + 1] = entries[i]
+      unsettled[#unsettled + 1] = entry
     end
   end
   if ids ~= '' then tell(count, tonumber(ttl), ids, settled == count and sizes or '') end

@@ -17,7 +17,7 @@ from .copies import Copy, GraphCopy, ObjectCopy
 from .devices import Devices
 from .errors import step_error, summary
 from .metagraph import MetaGraph, Wiring
-from .steps import SMALL_GRAPH_NODES, Step, trace
+from .steps import SMALL_GRAPH_BYTES, Step, trace
 from .warmup_requests import read_warmup_requests
 
 
@@ -63,7 +63,7 @@ def _load(meta: MetaGraph, devices: Devices, xla: bool) -> tuple[list[Copy], dic
         ways.append(partial(ObjectCopy, meta, xla=xla))
     if not xla:
         ways.append(partial(GraphCopy, meta, config=devices.session_config))
-    is_small = sum(1 for _ in meta.graph.all_nodes()) <= SMALL_GRAPH_NODES
+    is_small = meta.proto.graph_def.ByteSize() <= SMALL_GRAPH_BYTES
     cause = "it needs the graph loader, which has no XLA; turn xla off"
     for way in ways:
         try:

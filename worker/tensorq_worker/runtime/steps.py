@@ -12,7 +12,7 @@ from .copies import Call
 from .devices import Devices
 from .metagraph import Wiring
 
-SMALL_GRAPH_NODES = 500
+SMALL_GRAPH_BYTES = 2**17  # With its constants, but not its variables.
 
 # From each replica's inputs, and with several replicas which of them are to run, to all outputs.
 Step = Callable[[list[Array]], Sequence[tf.Tensor]]
@@ -47,8 +47,8 @@ def trace(devices: Devices, calls: list[Call], wiring: Wiring, is_small: bool) -
 def _as_one_op(function: Any) -> Step:
     """A plain call spends longer on its arguments than a small model does on its rows.
 
-    The op runs a graph's nodes one after another, and on the caller's thread, so a large graph
-    with branches could lose by it. And it brings all its inputs to one device.
+    Not for a large graph: the op runs its nodes one after another, and TensorFlow keeps the graph
+    for as long as the process lives. Nor for other devices: it brings all its inputs to its own.
     """
     function.add_to_graph()
     op = tf.raw_ops.StatefulPartitionedCall
