@@ -49,8 +49,10 @@ class Job:
         bundle = self.bundle.part(start, stop)
         return Job(bundle, self.endpoint, inputs, self.form, self.group, self.admitted)
 
-    def each(self) -> list["Job"]:
-        return [self.part(place, place + 1) for place in range(len(self.bundle))]
+
+def singles_of(jobs: list[Job]) -> list[Job]:
+    """A job for each of their requests."""
+    return [job.part(place, place + 1) for job in jobs for place in range(len(job.bundle))]
 
 
 def admit(bundles: list[Bundle], version: Version, now: float) -> tuple[list[Job], list[Outcome]]:

@@ -7,7 +7,7 @@ from tensorq_broker import codec, json_codec
 from tensorq_broker.consumer import Outcome
 from tensorq_broker.tensors import Ragged, Tensor, Tensors
 
-from .jobs import Job
+from .jobs import Job, singles_of
 from .rows import cut
 
 
@@ -43,7 +43,7 @@ def _together(jobs: list[Job], outputs: Tensors) -> list[Outcome]:
 
 
 def _one_by_one(jobs: list[Job], outputs: Tensors) -> list[Outcome]:
-    singles, rows = [one for job in jobs for one in job.each()], jobs[0].form.rows
+    singles, rows = singles_of(jobs), jobs[0].form.rows
     return [_outcome(one, cut(outputs, i * rows, (i + 1) * rows)) for i, one in enumerate(singles)]
 
 

@@ -12,7 +12,7 @@ from tensorq_broker.keys import Priority
 from tensorq_broker.tensors import Tensors
 
 from .isolation import Step, isolate, merge, rejoin, run_once
-from .jobs import Job
+from .jobs import Job, singles_of
 from .leases import Leases
 from .meter import Meter
 from .model import StepError
@@ -55,7 +55,7 @@ class Runner:
             bundles, version = [job.bundle for job in jobs], jobs[0].endpoint.version
             runs[priority], refused = self._leases.start(bundles, version)
             if refused:
-                jobs = [one for one in _singles(jobs) if one.bundle.entry_ids[0] not in refused]
+                jobs = [one for one in singles_of(jobs) if one.bundle.entry_ids[0] not in refused]
             started += jobs
         if started:
             self._run_started(started, runs, step_ended)
@@ -75,7 +75,7 @@ class Runner:
         self, jobs: list[Job], runs: dict[Priority, Run], step_ended: StepEnded
     ) -> None:
         steps = self._step(jobs, sum([job.rows for job in jobs]), step_ended)
-        remaining = iter(jobs if len(steps) == 1 else _singles(jobs))
+        remaining = iter(jobs if len(steps) == 1 else singles_of(jobs))
         for step in steps:
             outcomes = outcomes_of(list(islice(remaining, step.requests)), step.result)
             for priority, group in groupby(outcomes, _priority_of):
@@ -125,14 +125,13 @@ class Runner:
                 with self._meter.under_way:
                     outputs = run_once(endpoint, merged, rows, may_spread)
             except StepError as error:
-                steps = self._isolate(_singles(jobs), rows, error)
+                steps = self._isolate(singles_of(jobs), rows, error)
             ended = time.monotonic()
         step_ended(ended - began)
         self._meter.stepped(rows, began, ended)
         if steps is not None:
             return steps
-        if endpoint.known_good is None or not endpoint.merging.verdict.is_final:
-            self._learn_from(first.part(0, 1))
+        self._learn_from(first)
         return [Step(len(jobs), rows, outputs)]
 
     def _isolate(self, singles: list[Job], rows: int, error: StepError) -> list[Step]:
@@ -146,15 +145,15 @@ class Runner:
                 return steps
             steps.append(step)
 
-    def _learn_from(self, one: Job) -> None:
-        endpoint = one.endpoint
-        padded = merge(endpoint, [one.inputs])
+    def _learn_from(self, job: Job) -> None:
+        endpoint = job.endpoint
         if endpoint.known_good is None:
-            endpoint.known_good = padded
-        if not endpoint.merging.verdict.is_final and one.form.shapes is not None:
+            endpoint.known_good = _first_request(job)
+        if not endpoint.merging.verdict.is_final and job.form.shapes is not None:
+            padded = _first_request(job)
             with self._slots, self._meter.under_way:
                 endpoint.merging.observe(padded)
 
 
-def _singles(jobs: list[Job]) -> list[Job]:
-    return [one for job in jobs for one in job.each()]
+def _first_request(job: Job) -> Tensors:
+    return merge(job.endpoint, [job.part(0, 1).inputs])
