@@ -7,6 +7,7 @@ from typing import Self
 
 from .entries import Entry, Options, parse_entry
 from .keys import Priority, split_names
+from .runs import runs
 
 RawEntry = tuple[bytes, list[bytes]]
 
@@ -60,16 +61,6 @@ class Bundle:
         """Each millisecond in which some arrived, and how many did."""
         times = "-".join(self.entry_ids).split("-")[::2]
         return [(int(ms), len(list(same))) for ms, same in groupby(times)]
-
-
-def runs(values: Sequence[object]) -> list[tuple[int, int]]:
-    """The spans of neighbours that are equal."""
-    if values and values.count(values[0]) == len(values):
-        return [(0, len(values))]
-    spans, start = [], 0
-    for _, run in groupby(values):
-        spans.append((start, start := start + len(list(run))))
-    return spans
 
 
 def parse_bundles(raw: Sequence[RawEntry], priority: Priority) -> list[Bundle]:

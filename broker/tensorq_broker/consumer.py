@@ -10,15 +10,16 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from . import scripts, signatures
-from .bundles import Bundle, parse_bundles, runs
+from .bundles import Bundle, parse_bundles
 from .doctor import server_facts
-from .entries import arrival_ms
+from .entries import arrival_ms, stream_order
 from .errors import MemoryFull, MissingGroup, Refused, printable
 from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
 from .link import Link
 from .packing import Argument, Names
 from .producer import Producer
 from .records import ErrorCode
+from .runs import runs
 from .status import Heartbeat
 
 T = TypeVar("T")
@@ -188,7 +189,7 @@ class Consumer:
         for (reply, ttl_ms, kind), group in grouped.items():
             sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
             rides = kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES
-            arguments += (len(sizes), kind, ttl_ms, ids, ",".join(map(str, sizes)) if rides else "")
+            arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if rides else "")
             if reply:
                 keys.append(self.keys.inbox(reply))
         return {entry.decode() for entry in self._run(scripts.SETTLE, keys, arguments)}
@@ -209,8 +210,10 @@ class Consumer:
         return int(self._run(scripts.HAND_BACK, keys, [self.name, HANDED_BACK_MS, *arguments]))
 
     def _scope(self, bundles: Sequence[Bundle]) -> list[Argument]:
-        arrivals = [arrival_ms(bundle.entry_ids[end]) for bundle in bundles for end in (0, -1)]
-        return [self.name, bundles[0].priority, min(arrivals), max(arrivals)]
+        ends = [bundle.entry_ids[end] for bundle in bundles for end in (0, -1)]
+        if len(bundles) > 1:
+            ends.sort(key=stream_order)
+        return [self.name, bundles[0].priority, ends[0], ends[-1]]
 
     def _run(
         self, script: scripts.Script, keys: Sequence[Argument], arguments: Sequence[Argument]
@@ -233,6 +236,10 @@ class Consumer:
         with suppress(MemoryFull):  # Draining matters more; the next heartbeat tries again.
             self._link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
             self._is_published = True
+
+
+def _listed(numbers: list[int]) -> str:
+    return "".join([f",{numbers[start]}" * (stop - start) for start, stop in runs(numbers)])[1:]
 
 
 def _joined(lists: list[list[T]]) -> list[T]:

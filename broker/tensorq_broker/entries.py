@@ -44,6 +44,10 @@ def arrival_ms(entry_id: str) -> int:
     return int(entry_id.partition("-")[0])
 
 
+def stream_order(entry_id: str) -> list[int]:
+    return list(map(int, entry_id.split("-")))
+
+
 def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> Entry:
     """Never raises: a faulty entry still needs its id and inbox, to be told what is wrong."""
     entry_id = request_id = raw_id.decode()

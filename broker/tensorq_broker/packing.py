@@ -1,10 +1,11 @@
 """A command as Redis's protocol has it. A batch's arguments are packed a run at a time."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import hiredis
+
+from .runs import runs
 
 
 class Names(NamedTuple):
@@ -42,10 +43,11 @@ def _pack_plain(arguments: Sequence[Any]) -> bytes:
 def _pack_runs(many: Names | list[bytes]) -> Iterator[bytes]:
     """Neighbours of one length have the same header, so one `join` packs them all."""
     if isinstance(many, Names):
-        for size, names in groupby(many.names, len):
-            text = f"${len(many.prefix) + size}\r\n{many.prefix}"
-            yield (text + f"\r\n{text}".join(names) + "\r\n").encode("ascii")
+        names, prefix = many
+        for start, stop in runs(list(map(len, names))):
+            text = f"${len(prefix) + len(names[start])}\r\n{prefix}"
+            yield (text + f"\r\n{text}".join(names[start:stop]) + "\r\n").encode("ascii")
     else:
-        for size, values in groupby(many, len):
-            header = b"$%d\r\n" % size
-            yield from (header, (b"\r\n" + header).join(values), b"\r\n")
+        for start, stop in runs(list(map(len, many))):
+            header = b"$%d\r\n" % len(many[start])
+            yield from (header, (b"\r\n" + header).join(many[start:stop]), b"\r\n")

@@ -39,7 +39,10 @@ class WakeUp(NamedTuple):
         """By id; empty unless they rode along and can be read."""
         if self.shared:
             with suppress(Malformed):
-                tensors = codec.decode_joined(self.outputs, list(map(int, self.sizes.split(b","))))
+                texts = self.sizes.split(b",")
+                is_even = texts.count(texts[0]) == len(texts)
+                sizes = [int(texts[0])] * len(texts) if is_even else list(map(int, texts))
+                tensors = codec.decode_joined(self.outputs, sizes)
                 return dict(zip(self.ids, tensors, strict=True))
         return {}
 

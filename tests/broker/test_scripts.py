@@ -1,5 +1,6 @@
 """Each change of state, one call at a time."""
 
+import random
 import time
 
 import pytest
@@ -76,12 +77,68 @@ def test_a_loss_in_the_middle_of_a_batch_touches_no_neighbour(pair, client, redi
     assert [entry for entry, _ in redis.xrange(key("requests"))] == [lost]
 
 
-def test_outputs_do_not_go_to_the_next_request_with_a_deleted_record_s_id(pair, client, redis, key):
+@pytest.mark.parametrize("seed", range(25))
+def test_a_large_batch_starts_and_settles_exactly_what_it_still_owns(
+    seed, pair, client, redis, key
+):
+    """Large batches are checked by their range; the pending list is the judge here."""
+    draw, stream = random.Random(seed), key("requests")
+    handles = [client.submit("m", row(n)) for n in range(36)]
+    pair[1].claim("normal", 2, None)
+    bundles = pair[0].claim("normal", 32, None)
+    pair[1].claim("normal", 1, None)
+
+    def lose_some(bundles):
+        places = [0, len(ids(bundles)) - 1, draw.randrange(len(ids(bundles)))]
+        for entry in {ids(bundles)[place] for place in draw.sample(places, draw.choice((0, 1, 2)))}:
+            if draw.random() < 0.5:
+                redis.xclaim(stream, "workers", draw.choice("bc"), 0, [entry])
+            else:  # Another has answered it, and its client may have freed the record.
+                one = next(o for b in bundles for o in b.each() if o.entry_ids == [entry])
+                redis.xclaim(stream, "workers", "b", 0, [entry])
+                start(pair[1], [one], attempt=2)
+                assert settle(pair[1], [one]) == []
+                redis.expire(key(f"request:{one.request_ids[0]}"), draw.choice((0, 60)))
+        owned = redis.xpending_range(stream, "workers", "-", "+", 99, "a")
+        return set(ids(bundles)) - {each["message_id"].decode() for each in owned}
+
+    lost = lose_some(bundles)
+    assert start(pair[0], bundles) == dict.fromkeys(lost, "not_owned")
+    bundles = [part for bundle in bundles for part in bundle.without(lost)]
+    lost = lose_some(bundles)
+    assert settle(pair[0], bundles, b"mine") == sorted(lost)
+    outputs = [redis.hget(key(f"request:{handle.id}"), "outputs") for handle in handles]
+    assert outputs.count(b"mine") == len(ids(bundles)) - len(lost)
+
+
+def test_a_batch_whose_claim_redis_has_lost_is_not_started(pair, client, redis, key):
+    for n in range(32):
+        client.submit("m", row(n))
+    bundles = claim(pair[0])
+    redis.xack(key("requests"), "workers", *ids(bundles)[1:])
+    redis.xgroup_setid(key("requests"), "workers", ids(bundles)[0])
+    assert start(pair[0], bundles) == dict.fromkeys(ids(bundles)[1:], "not_owned")
+
+
+def test_a_request_whose_start_redis_has_lost_is_left_to_be_reclaimed(pair, client):
+    handle = client.submit("m", row(1))
+    bundles = claim(pair[0])
+    assert (settle(pair[0], bundles), handle.state()) == (ids(bundles), "queued")
+    assert reclaim(pair[1]).unstarted == bundles
+
+
+@pytest.mark.parametrize("is_started", [False, True])
+def test_outputs_do_not_go_to_the_next_request_with_a_deleted_record_s_id(
+    is_started, pair, client, redis, key
+):
     client.submit("m", row(1), id="r")
     start(pair[0], bundles := claim(pair[0]))
     redis.delete(key("request:r"))
     other = client.submit("m", row(2), id="r")
-    assert (settle(pair[0], bundles), other.state()) == (ids(bundles), "queued")
+    if is_started:
+        start(pair[0], claim(pair[0]))
+    assert settle(pair[0], bundles) == ids(bundles)
+    assert other.state() == ("running" if is_started else "queued")
 
 
 def test_a_worker_that_takes_its_own_request_back_counts_another_attempt(pair, client):

@@ -86,7 +86,7 @@ if __name__ == "__main__":
     runtime.prepare, Leases.start, Consumer.settle = prepare, start, settle
     if os.environ.get("WITHOUT_OWNER_CHECK"):
         for script in (scripts.START, scripts.SETTLE):
-            check = b"not_owned(entries, stream, worker, first, last)"
-            script.source = script.source.replace(check, b"{}, 0")
+            check = b"ownership(entries, stream, worker, first, last)"
+            script.source = script.source.replace(check, b"function() return true end")
             script.sha = hashlib.sha1(script.source).hexdigest()
     main()

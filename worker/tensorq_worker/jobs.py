@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorq_broker import json_codec
-from tensorq_broker.bundles import Bundle, runs
+from tensorq_broker.bundles import Bundle
 from tensorq_broker.consumer import Outcome
 from tensorq_broker.entries import arrival_ms
 from tensorq_broker.errors import Malformed
+from tensorq_broker.runs import runs
 from tensorq_broker.tensors import Tensors
 
 from .endpoint import Endpoint, Version

@@ -37,21 +37,40 @@ local function as_table(flat)
   return fields
 end
 
--- Of `entries`, all between two ids, the set that `consumer` does not own; and the longest idle time
--- of any there that it does. XACK and XCLAIM check no owner, so a worker's scripts ask this first.
+-- Of `entries`, all from `first` to `last`, the set that `consumer` does not own.
 local function not_owned(entries, stream, consumer, first, last)
-  local pending = call('XPENDING', stream, GROUP, first, last, '1000000', consumer)
-  local found, idle_ms, lost = 0, 0, {}
-  for i = 1, #pending do
-    local each = pending[i]
-    if each[1] == entries[found + 1] then found = found + 1 end
-    if each[3] > idle_ms then idle_ms = each[3] end
+  local lost = {}
+  for _, entry in ipairs(entries) do lost[entry] = true end
+  for _, pending in ipairs(call('XPENDING', stream, GROUP, first, last, '1000000', consumer)) do
+    lost[pending[1]] = nil
   end
-  if found < #entries then -- Some are lost, or they are not in the stream's order.
-    for _, entry in ipairs(entries) do lost[entry] = true end
-    for _, each in ipairs(pending) do lost[each[1]] = nil end
+  return lost
+end
+
+-- Whether `consumer` owns `last`, and nobody else an entry from `first` to there. Gives up if that
+-- would take more than `max_calls`.
+local function is_sole_owner(stream, consumer, first, last, max_calls)
+  local owners = max_calls >= 2 and call('XPENDING', stream, GROUP)[4]
+  if not owners or #owners > max_calls then return false end
+  for _, owner in ipairs(owners) do
+    local name = owner[1]
+    if name ~= consumer and call('XPENDING', stream, GROUP, first, last, '1', name)[1] then
+      return false
+    end
   end
-  return lost, idle_ms
+  return call('XPENDING', stream, GROUP, last, last, '1', consumer)[1] ~= nil
+end
+
+-- A test of whether `consumer` owns one of `entries`, which XACK and XCLAIM never ask. Listing what it
+-- owns is costly, and seldom needed: a delivered entry that `is_open` (its record
+-- names it, and is not settled) has an owner, who can only be the sole one.
+local function ownership(entries, stream, consumer, first, last)
+  local is_sole, lost = is_sole_owner(stream, consumer, first, last, #entries / 4), nil
+  return function(entry, is_open)
+    if is_sole and is_open then return true end
+    lost = lost or not_owned(entries, stream, consumer, first, last)
+    return not lost[entry]
+  end
 end
 
 local function without(entries, dropped)

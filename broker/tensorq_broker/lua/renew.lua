@@ -4,6 +4,6 @@
 -- Returns how many were renewed.
 local stream, worker, entries = KEYS[1], ARGV[1], arguments(1, #ARGV - 1)
 
-local kept = without(entries, (not_owned(entries, stream, worker, '-', '+')))
+local kept = without(entries, not_owned(entries, stream, worker, '-', '+'))
 renew_leases(stream, worker, kept)
 return #kept

@@ -1,7 +1,7 @@
 -- settle: queued or running -> done or failed. Writes the record, removes the entry and wakes the
 -- client, for entries that this worker owns, and never over a settled record.
 -- KEYS: the stream, stats, the dead stream, each request's record, then the inboxes.
--- ARGV: worker, priority, the first and last arrival, version, batch_rows, started_at, JSON of
+-- ARGV: worker, priority, the first and last entry id, version, batch_rows, started_at, JSON of
 --       counters to add, the number of requests, each one's entry id, each one's value, then for
 --       each group: count, kind, ttl, ids and sizes.
 -- A group is the next `count` requests. Their kind is 'outputs' or 'outputs_json', or the error code
@@ -18,7 +18,8 @@ local MAX_DEAD = '1000'
 local OUTPUTS = {outputs = true, outputs_json = true}
 
 allow_over_maxmemory(stream)
-local lost = not_owned(entries, stream, worker, first, last)
+local owns = ownership(entries, stream, worker, first, last)
+local left = {} -- The entries that stay in the stream.
 local now = integer(now_ms())
 
 local function bury(entry, id, attempts, message)
@@ -37,9 +38,14 @@ local function bury(entry, id, attempts, message)
   call(unpack(command))
 end
 
--- Only a started request has outputs, and `start` saw to it that the record is this entry's.
-local function succeed(record, _, kind, outputs)
-  if call('HGET', record, 'state') ~= 'running' then return false end
+-- If Redis has lost the request's start, its entry is left, to be reclaimed.
+local function succeed(record, entry, kind, outputs)
+  local is_running =
+    call('HGET', record, 'state') == 'running' and call('HGET', record, 'entry') == entry
+  if not (is_running and owns(entry, is_running)) then
+    left[entry] = true
+    return false
+  end
   call('HSET', record, 'state', 'done', 'batch_rows', batch_rows, 'settled_at', now, kind, outputs)
   return true
 end
@@ -50,6 +56,10 @@ end
 
 -- A request can fail unstarted: with no record yet, or with an id that is another entry's.
 local function fail(record, entry, code, message)
+  if not owns(entry) then
+    left[entry] = true
+    return false
+  end
   local state, its_entry, its_priority, attempts =
     unpack(call('HMGET', record, 'state', 'entry', 'priority', 'attempts'))
   if its_entry == entry and (its_priority or 'normal') ~= priority then
@@ -79,7 +89,7 @@ local function tell(count, ttl, all_ids, sizes)
   local ids = {}
   for i = at + 1, at + count do
     -- The sender of a duplicate also hears of the first request's outcome, if that is in.
-    local is_news = not lost[entries[i]] and SETTLED[call('HGET', KEYS[3 + i], 'state')]
+    local is_news = not left[entries[i]] and SETTLED[call('HGET', KEYS[3 + i], 'state')]
     if is_news then ids[#ids + 1] = id_of(KEYS[3 + i]) end
   end
   if #ids > 0 then wake(KEYS[inbox_at], ttl, 'ids', table.concat(ids, ',')) end
@@ -88,11 +98,12 @@ end
 for group_at = values_at + #entries + 1, #ARGV, 5 do
   local count, kind, ttl, ids, sizes = unpack(ARGV, group_at, group_at + 4)
   local write, settled = OUTPUTS[kind] and succeed or fail, 0
+  local expires_at = integer(now + ttl) -- Cheaper for Redis than a time to live.
   count = tonumber(count)
   for i = at + 1, at + count do
     local record, entry = KEYS[3 + i], entries[i]
-    if not lost[entry] and write(record, entry, kind, ARGV[values_at + i]) then
-      call('PEXPIRE', record, ttl)
+    if write(record, entry, kind, ARGV[values_at + i]) then
+      call('PEXPIREAT', record, expires_at)
       settled = settled + 1
     else
       unsettled[#unsettled + 1] = entry
@@ -105,9 +116,9 @@ for group_at = values_at + #entries + 1, #ARGV, 5 do
   at = at + count
 end
 
-local owned = without(entries, lost)
-remove_entries(stream, owned)
-if #owned > 0 then
+local answered = without(entries, left)
+remove_entries(stream, answered)
+if #answered > 0 then
   for name, amount in pairs(counters) do call('HINCRBY', stats, name, integer(amount)) end
 end
 return unsettled

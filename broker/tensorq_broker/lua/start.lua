@@ -1,6 +1,6 @@
 -- start: queued -> running, or running -> running after a worker was lost. Counts the attempt.
 -- KEYS: the stream, then each request's record.
--- ARGV: worker, priority, the first and last arrival, version, max_attempts, the attempt that the
+-- ARGV: worker, priority, the first and last entry id, version, max_attempts, the attempt that the
 --       worker takes this to be, JSON of when entries expire, then each request's entry id.
 -- Returns Redis's time, then the entry id and verdict of each request that may not run:
 -- 'not_owned', 'taken' (the id belongs to another entry), 'expired' or 'spent' (out of attempts).
@@ -10,7 +10,7 @@ local worker, priority, first, last, version, max_attempts, attempt = unpack(ARG
 local expiries, entries = cjson.decode(ARGV[8]), arguments(8, #KEYS - 1)
 
 allow_over_maxmemory(stream)
-local refused, idle_ms = not_owned(entries, stream, worker, first, last)
+local owns = ownership(entries, stream, worker, first, last)
 local now = now_ms()
 local started_at = integer(now)
 
@@ -27,14 +27,14 @@ local function judge(record, entry, state, its_entry)
   return nil, integer(before + 1)
 end
 
-local replies = {now}
+local replies, refused = {now}, {}
 for i = 1, #entries do
   local record, entry = KEYS[i + 1], entries[i]
   local found = call('HMGET', record, 'state', 'entry')
-  local verdict, attempts = nil, '1'
-  if refused[entry] then
+  local is_queued, verdict, attempts = found[1] == 'queued' and found[2] == entry, nil, '1'
+  if not owns(entry, is_queued) then
     verdict = 'not_owned'
-  elseif found[1] ~= 'queued' or found[2] ~= entry then
+  elseif not is_queued then
     verdict, attempts = judge(record, entry, found[1], found[2])
   end
   if not verdict and attempts and expiries[entry] and now >= expiries[entry] then
@@ -49,5 +49,7 @@ for i = 1, #entries do
   end
 end
 -- A lease that ran out before the start must not let another worker take a running request.
-if idle_ms > 50 then renew_leases(stream, worker, without(entries, refused)) end
+if call('XPENDING', stream, GROUP, 'IDLE', '50', first, last, '1', worker)[1] then
+  renew_leases(stream, worker, without(entries, refused))
+end
 return replies

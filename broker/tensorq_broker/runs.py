@@ -1,0 +1,14 @@
+"""Neighbours that are equal, which a batch pays for once."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+
+def runs(values: Sequence[object]) -> list[tuple[int, int]]:
+    """The start and stop of each."""
+    if values and values.count(values[0]) == len(values):
+        return [(0, len(values))]
+    spans, start = [], 0
+    for _, run in groupby(values):
+        spans.append((start, start := start + len(list(run))))
+    return spans
