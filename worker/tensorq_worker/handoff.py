@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -33,6 +34,8 @@ class Handoff:
         self._has_work = threading.Condition(lock)
         self._has_room = {priority: threading.Condition(lock) for priority in PRIORITIES}
         self._is_quiet = threading.Condition(lock)
+        self._idle = 0  # Threads that wait in `take`.
+        self._dealt: deque[Batch] = deque()  # Taken for such a thread.
         self._stepping = 0  # Batches taken whose step has not ended.
         self._unsettled = 0  # Batches taken that are not settled.
         self._is_ended = False
@@ -56,24 +59,27 @@ class Handoff:
                 raise Ended("nothing can be added after the end")
             self._scheduler.is_fetching[priority] = more_is_coming
             self._scheduler.add(jobs, priority)
-            if self._scheduler:
+            # Taking it here makes room at once, so this thread need not sleep and be woken.
+            if self._idle > len(self._dealt) and (batch := self._take_due(self._clock())):
+                self._dealt.append(batch)
+                self._has_work.notify()
+            elif self._scheduler:
                 self._has_work.notify()
 
     def take(self) -> Batch | None:
         """Wait for a batch. After the end, gives what is left, then `None`."""
         with self._lock:
-            while self._scheduler or not self._is_ended:
-                slots = 1 if self.one_at_a_time else self._concurrency
-                is_free, now = self._stepping < slots, self._clock()
-                if self._scheduler and (is_free or self._can_go_ahead()):
-                    batch = self._scheduler.take(now, ahead=not is_free)
-                    if batch is not None:
-                        self._note_taken(batch)
-                        return batch
-                wait = self._scheduler.next_due() - now if is_free else math.inf
+            while not self._dealt:
+                if self._is_ended and not self._scheduler:
+                    self._has_work.notify_all()
+                    return None
+                if batch := self._take_due(now := self._clock()):
+                    return batch
+                wait = self._scheduler.next_due() - now if self._is_free() else math.inf
+                self._idle += 1
                 self._has_work.wait(None if wait == math.inf else wait)
-            self._has_work.notify_all()
-            return None
+                self._idle -= 1
+            return self._dealt.popleft()
 
     def step_ended(self, batch: Batch, seconds: float | None) -> None:
         """`None` if nothing in the batch was left to run."""
@@ -122,6 +128,17 @@ class Handoff:
             jobs = self._scheduler.withdraw_unbegun()
             self._has_work.notify_all()
             return jobs
+
+    def _is_free(self) -> bool:
+        return self._stepping < (1 if self.one_at_a_time else self._concurrency)
+
+    def _take_due(self, now: float) -> Batch | None:
+        is_free = self._is_free()
+        if not (self._scheduler and (is_free or self._can_go_ahead())):
+            return None
+        if batch := self._scheduler.take(now, ahead=not is_free):
+            self._note_taken(batch)
+        return batch
 
     def _can_go_ahead(self) -> bool:
         if self.one_at_a_time or self._scheduler.is_flushing or self.last_step_seconds is None:
