@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +14,10 @@ from .input_files import read_inputs
 from .models import ModelPath
 from .options import AsJson, with_settings
 from .output import console, duration, print_json, progress, say, table
+
+if TYPE_CHECKING:
+    from tensorq_worker.tuning.search import Search
+    from tensorq_worker.tuning.trial import Measure
 
 
 @with_settings(["devices", "batching"])
@@ -33,45 +37,25 @@ def tune(
 ) -> None:
     """Measure batch sizes, concurrency, threads, oneDNN and XLA on this machine."""
     from tensorq_worker.sources import Source
-    from tensorq_worker.tuning.search import Search, choose, settings_of, updated_config
+    from tensorq_worker.tuning.search import Search, settings_of, updated_config
+    from tensorq_worker.tuning.trial import Subject
 
     source, limit = Source(path), parse_duration(max_latency, "--max-latency")
     source.config()
-    search = Search(
-        path, given, signature, codec.encode(read_inputs(inputs)) if inputs else None, limit
-    )
+    rows = codec.encode(read_inputs(inputs)) if inputs else None
+    search = Search(Subject(path, given, signature, rows), limit)
     with progress() as bar:
         task = bar.add_task("", total=search.trials)
         for done, engine in enumerate(search.run()):
             bar.update(task, completed=done, description=_label(engine))
         bar.update(task, completed=search.trials, description="measured")
 
-    best = choose(search.measures, limit)
-    chosen = settings_of(best, search.merges) if best else None
+    chosen = settings_of(search.best, search.merges) if search.best else None
     if as_json:
-        print_json({"measures": search.measures, "failures": search.failures, "chosen": chosen})
+        found = {"measures": search.measures, "duels": search.duels, "failures": search.failures}
+        print_json({**found, "chosen": chosen})
     else:
-        rows: list[tuple[object, ...]] = [
-            (
-                *(
-                    _label(m.engine),
-                    m.rows,
-                    m.concurrency,
-                    duration(m.step * 1000),
-                    f"{m.rate:,.0f}",
-                ),
-                "<- chosen"
-                if m is best
-                else "changes the answers"
-                if not m.agrees
-                else "too slow"
-                if m.step > limit
-                else "",
-            )
-            for m in search.measures
-        ]
-        rows += [(_label(engine), "", "", "", "", why) for engine, why in search.failures]
-        console().print(table(["engine", "rows", "concurrency", "step", "rows/s", ""], rows))
+        _show(search)
     if chosen is None:
         raise LoadError(f"no setting gives the same answers within --max-latency {max_latency}")
     if write:
@@ -79,6 +63,31 @@ def tune(
     if not as_json:
         print(f"\n{updated_config('', chosen)}")
         say(f"saved in {source.shown}/tensorq.toml" if write else "pass --write to save these")
+
+
+def _show(search: "Search") -> None:
+    rows: list[tuple[object, ...]] = []
+    for m in search.measures:
+        figures = (m.rows, m.concurrency, duration(m.step * 1000), f"{m.rate:,.0f}")
+        rows.append((_label(m.engine), *figures, _remark(m, search)))
+    rows += [(_label(engine), "", "", "", "", why) for engine, why in search.failures]
+    console().print(table(["engine", "rows", "concurrency", "step", "rows/s", ""], rows))
+    if search.duels:
+        turns = [(_choice(d.challenger), _choice(d.holder), f"{d.ratio:.2f}") for d in search.duels]
+        print()
+        console().print(table(["timed in turns", "against", "ratio"], turns))
+
+
+def _remark(measure: "Measure", search: "Search") -> str:
+    if measure is search.best:
+        return "<- chosen"
+    if not measure.agrees:
+        return "changes the answers"
+    return "too slow" if measure.step > search.max_latency else ""
+
+
+def _choice(measure: "Measure") -> str:
+    return f"{_label(measure.engine)}: {measure.concurrency} x {measure.rows} rows"
 
 
 def _label(engine: Mapping[str, Any]) -> str:

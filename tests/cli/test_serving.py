@@ -11,7 +11,6 @@ import pytest
 
 import tensorq
 from tensorq import Client
-from tensorq_worker.tuning.search import DEFAULT_ENGINE, Measure, choose
 from tests.support.processes import Process, environment
 from tests.support.processes import tensorq as command
 from tests.support.servers import ROOT, free_port
@@ -95,20 +94,6 @@ def test_tune_writes_its_choice_and_keeps_the_rest(model):
     assert (tomllib.loads(text), text[:6]) == (report["chosen"] | {"lease": "9s"}, "# mine")
     assert {m["engine"]["xla"] for m in report["measures"]} == {False, True}
     assert all(m["agrees"] for m in report["measures"])
-
-
-def test_tune_rejects_wrong_answers_cliffs_and_slow_steps():
-    plain = Measure(DEFAULT_ENGINE, 8, 1, step=0.1, rate=80, agrees=True)
-    measures = [
-        plain,
-        Measure(DEFAULT_ENGINE, 512, 1, step=2, rate=256, agrees=True),
-        Measure(DEFAULT_ENGINE, 8, 2, step=0.2, rate=82, agrees=True),
-        Measure({"xla": True}, 1, 1, step=0.01, rate=100, agrees=False),
-        Measure({"xla": True}, 8, 1, step=0.01, rate=800, agrees=True),
-        Measure({"onednn": "on"}, 1, 1, step=7, rate=0.1, agrees=True),
-        Measure({"onednn": "on"}, 8, 1, step=0.01, rate=800, agrees=True),
-    ]
-    assert (choose(measures, max_latency=1), choose(measures, max_latency=0.001)) == (plain, None)
 
 
 def test_the_wheel_serves_from_outside_the_checkout(model, tmp_path, client, at):

@@ -1,42 +1,45 @@
 """Which trials to run, and which of their measures to choose."""
 
 import os
-import subprocess
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
-import msgpack
 import tomlkit
 
-from ..model import LoadError
+from ..model import LoadError, OutOfMemory
+from .trial import Engine, Measure, Subject, Trial
 
 DEFAULT_ENGINE: dict[str, Any] = {"onednn": "auto", "xla": False, "threads": 0}
 _ENGINES: Sequence[dict[str, Any]] = ({}, {"onednn": "on"}, {"onednn": "off"}, {"xla": True})
+_MAX_ROWS = 512
 # A choice this close to the fastest counts as equal, so that noise does not pick an odd one.
 _CLOSE_ENOUGH = 0.93
+# Between two trials a shared machine's speed can drift this much.
+_DRIFT = 2
+_DUEL_ROUNDS = 7
 
 
 @dataclass(frozen=True)
-class Measure:
-    engine: Mapping[str, Any]
-    rows: int
-    concurrency: int
-    step: float  # Seconds.
-    rate: float  # Rows a second.
-    agrees: bool  # With the default engine's answers.
+class Duel:
+    """Two choices, timed in turns, so that the machine's drift hits both alike."""
+
+    challenger: Measure
+    holder: Measure
+    ratio: float  # Of their rates.
 
 
 @dataclass
 class Search:
-    path: str
-    given: Mapping[str, Any]
-    signature: str | None
-    inputs: bytes | None
+    subject: Subject
     max_latency: float
+    open_trial: Callable[[Engine], Trial] = Trial
     measures: list[Measure] = field(default_factory=list)
-    failures: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)
+    duels: list[Duel] = field(default_factory=list)
+    failures: list[tuple[Engine, str]] = field(default_factory=list)
+    best: Measure | None = None
     merges: bool = True
     _reference: bytes | None = None
 
@@ -44,55 +47,75 @@ class Search:
     def trials(self) -> int:
         return len(_ENGINES) + len(_thread_counts())
 
-    def run(self) -> Iterator[Mapping[str, Any]]:
+    def run(self) -> Iterator[Engine]:
         """Gives each engine before its trial: first the kernels, then the best one's threads."""
         for change in _ENGINES:
             yield (engine := DEFAULT_ENGINE | change)
             self._try(engine)
-        best = choose(self.measures, self.max_latency)
+        kernels = self.best.engine if self.best else DEFAULT_ENGINE
         for threads in _thread_counts():
-            yield (engine := {**(best.engine if best else DEFAULT_ENGINE), "threads": threads})
+            yield (engine := {**kernels, "threads": threads})
             self._try(engine)
 
-    def _try(self, engine: Mapping[str, Any]) -> None:
-        order = {
-            "path": self.path,
-            "settings": {**self.given, **engine, "batch_sizes": ()},
-            "signature": self.signature,
-            "inputs": self.inputs,
-            "max_latency": self.max_latency,
-            "reference": self._reference,
-        }
-        command = [sys.executable, "-m", f"{__package__}.trial"]
-        done = subprocess.run(command, input=msgpack.packb(order), capture_output=True)
-        crash: dict[str, Any] = {"error": f"the trial ended with exit code {done.returncode}"}
-        report = msgpack.unpackb(done.stdout) if done.returncode == 0 else crash
-        if "error" not in report:
-            self.measures += [Measure(engine, **fields) for fields in report["measures"]]
+    def _try(self, engine: Engine) -> None:
+        try:
+            measures = self._sweep(engine)
+        except (LoadError, OutOfMemory) as error:
+            if not self.measures:
+                raise LoadError(str(error)) from None
+            self.failures.append((engine, str(error)))
+            return
+        self.measures += measures
+        challenger = choose(measures, self.max_latency)
+        if challenger and (self.best is None or self._beats(challenger, self.best)):
+            self.best = challenger
+
+    def _sweep(self, engine: Engine) -> list[Measure]:
+        measures: list[Measure] = []
+        with self.open_trial(engine) as trial:
+            outputs, merges = trial.load(self.subject, self._reference)
             if self._reference is None:
-                self._reference, self.merges = report["reference"], report["merges"]
-        elif self._reference is None:
-            raise LoadError(report["error"])
-        else:
-            self.failures.append((engine, report["error"]))
+                self._reference, self.merges = outputs, merges
+            with suppress(OutOfMemory):
+                for rows in _sizes(engine["xla"]) if merges else [1]:
+                    measures += (alone := trial.time(rows, 1), trial.time(rows, 2))
+                    if alone.step > self.max_latency and rows > 2:  # The smallest may be a cliff.
+                        break
+        return measures
+
+    def _beats(self, challenger: Measure, holder: Measure) -> bool:
+        """A tie goes to the holder, which is the plainer."""
+        ratio = challenger.rate / holder.rate
+        if 1 / _DRIFT < ratio < _DRIFT:
+            with suppress(LoadError, OutOfMemory):  # Two copies may not fit.
+                ratio = self._duel(challenger, holder)
+                self.duels.append(Duel(challenger, holder, ratio))
+        return ratio * _CLOSE_ENOUGH > 1
+
+    def _duel(self, challenger: Measure, holder: Measure) -> float:
+        with self.open_trial(challenger.engine) as new, self.open_trial(holder.engine) as old:
+            for trial in (new, old):
+                trial.load(self.subject, self._reference)
+            return median(
+                new.time(challenger.rows, challenger.concurrency).rate
+                / old.time(holder.rows, holder.concurrency).rate
+                for _ in range(_DUEL_ROUNDS)
+            )
 
 
 def choose(measures: Sequence[Measure], max_latency: float) -> Measure | None:
-    """The plainest of the fastest. It must be right, and in time, at every size it would run."""
+    """Of one engine's, the plainest of the fastest. It must be in time at smaller sizes too."""
 
-    def is_fit(measure: Measure) -> bool:
-        same = [each for each in measures if each.engine == measure.engine]
-        smaller = [
-            e for e in same if e.concurrency == measure.concurrency and e.rows <= measure.rows
-        ]
-        return all(each.agrees for each in same) and all(e.step <= max_latency for e in smaller)
+    def is_in_time(measure: Measure) -> bool:
+        same = [each for each in measures if each.concurrency == measure.concurrency]
+        return all(each.step <= max_latency for each in same if each.rows <= measure.rows)
 
-    fit = list(filter(is_fit, measures))
+    if not all(measure.agrees for measure in measures):
+        return None
+    fit = list(filter(is_in_time, measures))
     fastest = max((measure.rate for measure in fit), default=0)
     close = [measure for measure in fit if measure.rate >= _CLOSE_ENOUGH * fastest]
-    return min(
-        close, key=lambda m: (m.engine != DEFAULT_ENGINE, m.concurrency, -m.rate), default=None
-    )
+    return min(close, key=lambda measure: (measure.concurrency, -measure.rate), default=None)
 
 
 def settings_of(best: Measure, merges: bool) -> dict[str, Any]:
@@ -110,3 +133,11 @@ def updated_config(text: str, settings: Mapping[str, Any]) -> str:
 def _thread_counts() -> list[int]:
     cores = os.cpu_count() or 1
     return sorted({1, cores // 2} - {0, cores})
+
+
+def _sizes(xla: bool) -> Iterator[int]:
+    """With XLA, the sizes that a worker would fill its steps up to."""
+    rows = 1
+    while rows <= _MAX_ROWS:
+        yield rows
+        rows *= 4 if xla else 2

@@ -1,113 +1,81 @@
-"""One trial, in a process of its own, since TensorFlow reads its switches once.
-
-Reads a msgpack order on stdin. Writes msgpack: its measures, or why the trial could not run.
-"""
+"""One engine, loaded in a fresh process, that times the steps it is asked to."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from statistics import median
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BufferedReader
+from subprocess import DEVNULL, PIPE, Popen
+from typing import Any, BinaryIO, Self, cast
 
 import msgpack
 
-from tensorq_broker import codec
-from tensorq_broker.errors import Malformed
-from tensorq_broker.tensors import Tensors
+from ..model import LoadError, OutOfMemory
 
-from .. import runtime
-from ..endpoint import Endpoint
-from ..isolation import merge, run_once
-from ..model import LoadError, OutOfMemory, StepError
-from ..probe import ACROSS_SIZES, differing
-from ..rows import count_rows, cut, fill_to
-from ..versions import load_once
-from ..warm_up import accepted_sample
-
-_MAX_ROWS, _SECONDS = 512, 0.4
+Engine = Mapping[str, Any]  # The settings that TensorFlow reads once.
 
 
-def run_trial(order: dict[str, Any]) -> dict[str, Any]:
-    version = load_once(order["path"], order["settings"] | {"max_batch_size": 1}, runtime.prepare)
-    if version.model.writes_state:
-        raise LoadError("the model writes state, so it is never run for a measurement")
-    endpoint = version.endpoint(order["signature"])
-    sample = _sample(endpoint, order["inputs"])
-    merges = endpoint.merging.verdict.merges
-    outputs = endpoint.replicas.run_whole(endpoint.name, sample)
-    reference = codec.decode(order["reference"]) if order["reference"] else outputs
-    measures: list[dict[str, Any]] = []
-    for rows in _sizes(version.settings.xla) if merges else [1]:
-        inputs, expected = (_resized(t, rows) if merges else t for t in (sample, reference))
-
-        def step(inputs: Tensors = inputs, rows: int = rows) -> Tensors:
-            return run_once(endpoint, inputs, rows, merges)
-
-        try:
-            agrees = differing(expected, step(), ACROSS_SIZES) is None
-            timed = [(each, *_time(step, each)) for each in (1, 2)]
-        except OutOfMemory:
-            break
-        measures += [
-            {
-                "rows": rows,
-                "concurrency": each,
-                "step": seconds,
-                "rate": rate * rows,
-                "agrees": agrees,
-            }
-            for each, seconds, rate in timed
-        ]
-        if timed[0][1] > order["max_latency"] and rows > 2:  # The smallest may be a cliff.
-            break
-    return {"measures": measures, "reference": codec.encode(outputs), "merges": merges}
+@dataclass(frozen=True)
+class Measure:
+    engine: Engine
+    rows: int
+    concurrency: int
+    step: float  # Seconds.
+    rate: float  # Rows a second.
+    agrees: bool  # With the default engine's answers.
 
 
-def _sample(endpoint: Endpoint, given: bytes | None) -> Tensors:
-    if given is None:
-        sample = endpoint.known_good or accepted_sample(endpoint)
-        if sample is None:
-            raise LoadError(f"it raises on made-up input ({endpoint.refusal}); pass --inputs FILE")
-        return sample
-    inputs, form = endpoint.fitter.fit(codec.decode(given))
-    sample = merge(endpoint, [inputs])
-    if form.shapes is not None:
-        endpoint.merging.observe(sample)
-    return sample
+@dataclass(frozen=True)
+class Subject:
+    """What is tuned."""
+
+    path: str
+    given: Mapping[str, Any]
+    signature: str | None
+    inputs: bytes | None
 
 
-def _sizes(xla: bool) -> Iterator[int]:
-    """With XLA, the sizes that a worker would fill its steps up to."""
-    rows = 1
-    while rows <= _MAX_ROWS:
-        yield rows
-        rows *= 4 if xla else 2
+class Trial:
+    """Its calls raise `OutOfMemory` or `LoadError`, after which it is of no more use."""
 
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        command = [sys.executable, "-m", f"{__package__}.timer"]
+        self._process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        self._questions = cast(BinaryIO, self._process.stdin)
+        # Unbuffered, or a read would wait for more than one reply.
+        replies = cast(BufferedReader, self._process.stdout).raw
+        self._replies = msgpack.Unpacker(replies, max_buffer_size=0)
 
-def _resized(tensors: Tensors, rows: int) -> Tensors:
-    return fill_to(cut(tensors, 0, min(rows, count_rows(tensors))), rows)
+    def load(self, subject: Subject, reference: bytes | None) -> tuple[bytes, bool]:
+        """Returns its outputs for the sample, and whether requests merge."""
+        order = {
+            "path": subject.path,
+            "settings": {**subject.given, **self._engine, "batch_sizes": ()},
+            "signature": subject.signature,
+            "inputs": subject.inputs,
+            "reference": reference,
+        }
+        reply = self._ask(order)
+        return reply["reference"], reply["merges"]
 
+    def time(self, rows: int, concurrency: int) -> Measure:
+        return Measure(self._engine, rows, concurrency, **self._ask([rows, concurrency]))
 
-def _time(step: Callable[[], object], concurrency: int) -> tuple[float, float]:
-    """A step's median seconds, and steps a second."""
+    def __enter__(self) -> Self:
+        return self
 
-    def repeat(_: int) -> list[float]:
-        times: list[float] = []
-        while len(times) < 3 or sum(times) < _SECONDS:
-            began = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - began)
-        return times
+    def __exit__(self, *_: object) -> None:
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
 
-    with ThreadPoolExecutor(concurrency) as threads:
-        timings = list(threads.map(repeat, range(concurrency)))
-    return median(timings[0]), sum(len(times) / sum(times) for times in timings)
-
-
-if __name__ == "__main__":
-    try:
-        report = run_trial(msgpack.unpackb(sys.stdin.buffer.read()))
-    except (LoadError, Malformed, StepError) as error:
-        report = {"error": str(error)}
-    sys.stdout.buffer.write(msgpack.packb(report))
+    def _ask(self, question: object) -> Any:
+        with suppress(BrokenPipeError):  # Its exit code says more.
+            self._questions.write(msgpack.packb(question))
+            self._questions.flush()
+        reply = next(self._replies, None)
+        if reply is None:
+            raise LoadError(f"the trial ended with exit code {self._process.wait()}")
+        if "error" in reply:
+            raise (OutOfMemory if reply["is_memory"] else LoadError)(reply["error"])
+        return reply

@@ -1,0 +1,95 @@
+"""The process that a trial runs in, since TensorFlow reads its switches once.
+
+It answers each msgpack message on stdin with one on stdout: first an order to load, then any number
+of `[rows, concurrency]` to time. If it cannot, it answers with an `error`, and ends.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import median
+from typing import Any
+
+import msgpack
+
+from tensorq_broker import codec
+from tensorq_broker.errors import Malformed
+from tensorq_broker.tensors import Tensors
+
+from .. import runtime
+from ..endpoint import Endpoint
+from ..isolation import merge, run_once
+from ..model import LoadError, OutOfMemory, StepError
+from ..probe import ACROSS_SIZES, differing
+from ..rows import count_rows, cut, fill_to
+from ..versions import load_once
+from ..warm_up import accepted_sample
+
+_SECONDS = 0.4
+
+
+def answer(messages: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    order = next(messages)
+    version = load_once(order["path"], order["settings"] | {"max_batch_size": 1}, runtime.prepare)
+    if version.model.writes_state:
+        raise LoadError("the model writes state, so it is never run for a measurement")
+    endpoint = version.endpoint(order["signature"])
+    sample = _sample(endpoint, order["inputs"])
+    merges = endpoint.merging.verdict.merges
+    outputs = endpoint.replicas.run_whole(endpoint.name, sample)
+    reference = codec.decode(order["reference"]) if order["reference"] else outputs
+    yield {"reference": codec.encode(outputs), "merges": merges}
+
+    for rows, concurrency in messages:
+        inputs, expected = (_resized(t, rows) if merges else t for t in (sample, reference))
+        step = partial(run_once, endpoint, inputs, rows, merges)
+        agrees = differing(expected, step(), ACROSS_SIZES) is None
+        seconds, rate = _time(step, concurrency)
+        yield {"step": seconds, "rate": rate * rows, "agrees": agrees}
+
+
+def _sample(endpoint: Endpoint, given: bytes | None) -> Tensors:
+    if given is None:
+        sample = endpoint.known_good or accepted_sample(endpoint)
+        if sample is None:
+            raise LoadError(f"it raises on made-up input ({endpoint.refusal}); pass --inputs FILE")
+        return sample
+    inputs, form = endpoint.fitter.fit(codec.decode(given))
+    sample = merge(endpoint, [inputs])
+    if form.shapes is not None:
+        endpoint.merging.observe(sample)
+    return sample
+
+
+def _resized(tensors: Tensors, rows: int) -> Tensors:
+    return fill_to(cut(tensors, 0, min(rows, count_rows(tensors))), rows)
+
+
+def _time(step: Callable[[], object], concurrency: int) -> tuple[float, float]:
+    """A step's median seconds, and steps a second."""
+
+    def repeat(_: int) -> list[float]:
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < _SECONDS:
+            began = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - began)
+        return times
+
+    with ThreadPoolExecutor(concurrency) as threads:
+        timings = list(threads.map(repeat, range(concurrency)))
+    return median(timings[0]), sum(len(times) / sum(times) for times in timings)
+
+
+if __name__ == "__main__":
+    with os.fdopen(0, "rb", buffering=0) as questions, os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # A model may print.
+        try:
+            for reply in answer(msgpack.Unpacker(questions, max_buffer_size=0)):
+                replies.write(msgpack.packb(reply))
+                replies.flush()
+        except (LoadError, Malformed, StepError) as error:
+            report = {"error": str(error), "is_memory": isinstance(error, OutOfMemory)}
+            replies.write(msgpack.packb(report))
