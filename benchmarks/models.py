@@ -43,13 +43,14 @@ MOBILENET = Workload("mobilenet", (224, 224, 3), batch=8, pool=67)
 WORKLOADS = {each.name: each for each in (MLP, LENET, MOBILENET)}
 
 
-def load_bare(path):
+def load_bare(path, xla=False):
     """The model as a function of one array, traced once. The peers call it this way too."""
     import tensorflow as tf
 
     loaded = tf.saved_model.load(str(path))
     (spec,) = loaded.signatures["serving_default"].structured_input_signature[1].values()
-    call = tf.function(lambda x: tf.nest.flatten(loaded.serve(x))[0]).get_concrete_function(spec)
+    function = tf.function(lambda x: tf.nest.flatten(loaded.serve(x))[0], jit_compile=xla or None)
+    call = function.get_concrete_function(spec)
     return lambda rows: call(tf.constant(rows)).numpy()
 
 

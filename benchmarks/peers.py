@@ -12,8 +12,13 @@ from .models import LENET, MLP
 from .report import FOLDER, ratio, row
 
 IN_FLIGHT = 256
-SIDE_BY_SIDE = "tensorq, 2 steps of 1 thread"
 CURVE = (1, 4, 16, 64, 256)
+# tensorq compiles LeNet's full batches unasked, so both are also compared on the same kernels.
+UNCOMPILED = {
+    "tensorq, no XLA": ("--no-xla",),
+    "tensorq, no XLA, 2 steps of 1 thread": ("--no-xla", "--concurrency", 2, "--threads", 1),
+}
+COMPILED_MOSEC = "Mosec, XLA"
 
 
 def compare(rounds):
@@ -28,19 +33,16 @@ def _compare(workload, rounds):
         worker = stack.enter_context(servers.tensorq(url, workload))
         bare = stack.enter_context(servers.bare(workload))
         port = stack.enter_context(servers.mosec(workload))
-        other_url = stack.enter_context(servers.redis())
-        stack.enter_context(
-            servers.tensorq(other_url, workload, "--concurrency", 2, "--threads", 1)
-        )
         rq_url = stack.enter_context(servers.redis())
         stack.enter_context(servers.rq(rq_url, workload))
         systems = {
             "tensorq": partial(loads.tensorq_threads, url, name, inputs),
             "Mosec": partial(loads.mosec, port, inputs),
             "tensorq, asyncio": partial(loads.tensorq_tasks, url, name, inputs),
-            SIDE_BY_SIDE: partial(loads.tensorq_threads, other_url, name, inputs),
             "RQ": partial(loads.rq, rq_url, name, inputs),
         }
+        if workload is LENET:
+            systems |= _on_other_kernels(stack, workload)
         parts = (psutil.Process(), servers.redis_process(url), worker)
         runs, bare_runs, costs = defaultdict(list), [], []
         for turn in range(2 * rounds + 1):
@@ -69,8 +71,10 @@ def _compare(workload, rounds):
             f"{median(rates[system]):,.0f}/s",
             f"alone {median(lone[system]) * 1e3:.2f} ms",
         )
-    for system in ("tensorq", "tensorq, asyncio", SIDE_BY_SIDE):
-        ratio(f"{name}: {system} / Mosec, throughput", rates[system], rates["Mosec"])
+    pairs = [(system, "Mosec") for system in systems if system.startswith("tensorq")]
+    for ours, theirs in (*pairs, ("tensorq", COMPILED_MOSEC)):
+        if theirs in rates:
+            ratio(f"{name}: {ours} / {theirs}, throughput", rates[ours], rates[theirs])
     ratio(f"{name}: tensorq / Mosec, lone p50", lone["tensorq"], lone["Mosec"])
     ratio(f"{name}: Mosec / bare model", rates["Mosec"], rates["bare model"])
     client, server, in_worker, model, cores = map(median, zip(*costs, strict=True))
@@ -84,6 +88,16 @@ def _compare(workload, rounds):
         system: [tuple(map(median, zip(*runs[system, count], strict=True))) for count in CURVE]
         for system in systems
     }
+
+
+def _on_other_kernels(stack, workload):
+    port = stack.enter_context(servers.mosec(workload, xla=True))
+    systems = {COMPILED_MOSEC: partial(loads.mosec, port, workload.inputs)}
+    for system, flags in UNCOMPILED.items():
+        url = stack.enter_context(servers.redis())
+        stack.enter_context(servers.tensorq(url, workload, *flags))
+        systems[system] = partial(loads.tensorq_threads, url, workload.name, workload.inputs)
+    return systems
 
 
 def _plot(curves):

@@ -1,4 +1,4 @@
-"""Mosec at its best: raw bytes both ways, and a 2 ms wait."""
+"""Mosec with raw bytes both ways, and a 2 ms wait. With XLA set, full batches are compiled."""
 
 import os
 
@@ -13,7 +13,10 @@ WORKLOAD = WORKLOADS[os.environ["WORKLOAD"]]
 class Inference(Worker):
     def __init__(self):
         super().__init__()
-        self.model = load_bare(WORKLOAD.path)
+        self.model = self.full_model = load_bare(WORKLOAD.path)
+        if os.environ["XLA"]:
+            self.full_model = load_bare(WORKLOAD.path, xla=True)
+            self.full_model(WORKLOAD.inputs[: WORKLOAD.batch])
 
     def deserialize(self, data):
         return data
@@ -23,7 +26,8 @@ class Inference(Worker):
 
     def forward(self, data):
         rows = np.frombuffer(b"".join(data), np.float32).reshape(len(data), *WORKLOAD.shape)
-        return [row.tobytes() for row in self.model(rows)]
+        model = self.full_model if len(data) == WORKLOAD.batch else self.model
+        return [row.tobytes() for row in model(rows)]
 
 
 if __name__ == "__main__":

@@ -31,6 +31,9 @@ class Accelerator:
     def examples(self):
         return []
 
+    def compiled(self, signature):
+        return None
+
     def run(self, signature, shares):
         x = shares[0]["x"]
         if self.fixed:

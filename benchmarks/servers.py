@@ -90,11 +90,12 @@ def simulated(url, batch, fixed, per_row):
 
 
 @contextmanager
-def mosec(workload):
+def mosec(workload, xla=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ("--address", "127.0.0.1", "--port", port, "--timeout", 60_000, "--log-level", "error")
-    with running("benchmarks.serve_mosec", *flags, env={"WORKLOAD": workload.name}):
+    env = {"WORKLOAD": workload.name, "XLA": "1" if xla else ""}
+    with running("benchmarks.serve_mosec", *flags, env=env):
         loads.wait_for(lambda: loads.mosec(port, workload.inputs, 1, 0.1))
         yield port
 

@@ -15,7 +15,6 @@ from tensorq_broker.address import parse_address
 from tensorq_broker.inspector import Inspector
 from tensorq_broker.keys import DEFAULT_NAMESPACE
 from tensorq_broker.link import Link
-from tensorq_worker.setting_kinds import SWITCH
 from tensorq_worker.settings import SETTINGS, Setting, parse_setting
 
 Command = Callable[..., None]
@@ -84,7 +83,7 @@ def _flag(setting: Setting) -> inspect.Parameter:
         metavar=setting.kind.metavar or None,
         show_default=False,
     )
-    kind = bool | None if setting.kind is SWITCH else str | None
+    kind = str | None if setting.kind.metavar else bool | None
     return _parameter(setting.name, Annotated[kind, option], None)
 
 

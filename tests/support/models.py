@@ -34,6 +34,9 @@ class Function:
     def examples(self):
         return []
 
+    def compiled(self, signature):
+        return None
+
     def run(self, signature, shares):
         self.steps.append([len(next(iter(share.values()))) if share else 0 for share in shares])
         return [share and self.function(**share) for share in shares]

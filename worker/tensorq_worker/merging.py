@@ -8,8 +8,8 @@ from tensorq_broker import codec
 from tensorq_broker.signatures import Signature
 from tensorq_broker.tensors import Tensors
 
-from .model import StepError
-from .probe import PROBE_ROWS, Coupled, Run, probe, shape_obstacle
+from .model import Run, StepError
+from .probe import PROBE_ROWS, Coupled, probe, shape_obstacle
 from .rows import count_rows, cut, join
 
 _REAL_ROWS = 4

@@ -1,10 +1,12 @@
 """All that the worker knows of a model. `runtime` fits SavedModels to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from tensorq_broker.signatures import Signature
 from tensorq_broker.tensors import Tensors
+
+Run = Callable[[Tensors], Tensors]
 
 
 class LoadError(Exception):
@@ -32,6 +34,9 @@ class Model(Protocol):
 
     def examples(self) -> Sequence[tuple[str, Tensors]]:
         """Warm-up requests that came with the model, each with its signature's name."""
+
+    def compiled(self, signature: str) -> Run | None:
+        """The signature on the only replica, through a compiler, if that is known to be safe."""
 
     def run(self, signature: str, shares: Sequence[Tensors | None]) -> Sequence[Tensors | None]:
         """One step: each replica runs its share, or rests if that is `None`. Thread-safe."""

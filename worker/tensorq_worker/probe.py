@@ -1,6 +1,6 @@
 """Finding out whether a model's rows affect each other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tensorq_broker.signatures import Signature
 from tensorq_broker.tensors import Array, Ragged, Tensor, Tensors
 
-from .model import OutOfMemory, StepError
+from .model import OutOfMemory, Run, StepError
 from .rows import count_rows, cut, fill_to, join, row_count
 
 PROBE_ROWS = 6
@@ -18,8 +18,6 @@ PROBE_ROWS = 6
 ACROSS_SIZES, SAME_SIZE = 1e-3, 1e-6
 # Some models mix rows only when values are large, as in clipping by a global norm, or negative.
 _NEIGHBOUR_SCALES = (255.0, -1e4)
-
-Run = Callable[[Tensors], Tensors]
 
 
 class Coupled(Exception):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tensorq_broker.tensors import Tensors
 
+from .compiling import Compiled
 from .model import Model, StepError
 from .rows import count_rows, cut, even_spans, fill_to, join, row_count
 
@@ -17,6 +18,7 @@ class Replicas:
     def __init__(self, model: Model) -> None:
         self.count = len(model.devices)
         self.rows = [0] * self.count  # Served by each replica; for display, so not locked.
+        self.compiled: dict[str, Compiled] = {}  # By signature.
         self._model = model
         self._turn = itertools.count()
 
@@ -49,7 +51,12 @@ class Replicas:
         dealt: list[Tensors | None] = [None] * self.count
         for place, share in zip(places, shares, strict=True):
             dealt[place] = share
-        results = self._model.run(signature, dealt)
+        compiled = self.compiled.get(signature)
+        results: Sequence[Tensors | None]
+        if compiled and compiled.takes(shares[0]):
+            results = [compiled.run(shares[0])]
+        else:
+            results = self._model.run(signature, dealt)
         for place, count in zip(places, counts, strict=True):
             self.rows[place] += count
         return [results[place] or {} for place in places]

@@ -18,6 +18,10 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
+def _is_auto(value: object) -> bool:
+    return str(value).strip().lower() == "auto"
+
+
 def whole(least: int, most: int) -> Kind:
     def parse(value: object) -> int:
         _require(re.fullmatch(r"[0-9]+", str(value).strip()))
@@ -40,7 +44,7 @@ def _seconds(value: object) -> float:
 
 def duration(least: str, most: str, auto: bool = False) -> Kind:
     def parse(value: object) -> float | None:
-        if auto and str(value).strip().lower() == "auto":
+        if auto and _is_auto(value):
             return None
         _require(_seconds(least) <= _seconds(value) <= _seconds(most))
         return _seconds(value)
@@ -80,6 +84,10 @@ def _switch(value: object) -> bool:
     return text in ("true", "1", "on", "yes")
 
 
+def _switch_or_auto(value: object) -> bool | None:
+    return None if _is_auto(value) else _switch(value)
+
+
 def _items(value: object) -> list[str]:
     items = value if isinstance(value, list) else str(value).split(",")
     return [str(item).strip() for item in items if str(item).strip()]
@@ -116,6 +124,7 @@ def _text(value: Any) -> str:
 
 SIZE = Kind("SIZE", "a size such as 500kB or 64MiB", _size)
 SWITCH = Kind("", "true or false", _switch)
+SWITCH_OR_AUTO = Kind("", "auto, true or false", _switch_or_auto)
 DEVICES = Kind("LIST", "auto, or devices of one kind such as gpu:0,gpu:1 or cpu:0,cpu:1", _devices)
 SIZES = Kind("LIST", "whole numbers such as 8,32,64", _sizes)
 FILLS = Kind("", "a table of input names and fill values", _fills)

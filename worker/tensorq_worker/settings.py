@@ -153,14 +153,17 @@ class Settings:
         "oneDNN's CPU kernels: much faster or much slower, by model. auto leaves it to TensorFlow.",
         per_process=True,
     )
-    xla: bool = _setting(
-        False, kinds.SWITCH, "Compile the model with XLA: once for each shape, so see batch_sizes."
+    xla: bool | None = _setting(
+        "auto",
+        kinds.SWITCH_OR_AUTO,
+        "Compile the model with XLA: once for each shape, so see batch_sizes. auto compiles only "
+        "the full batches of a small, plain model on one CPU, if warm-up finds that faster.",
     )
     batch_sizes: tuple[int, ...] = _setting(
         "",
         kinds.SIZES,
         "Fill each replica's share up to the next of these row counts; the filler is dropped. "
-        "With xla, the default is the powers of 4.",
+        "With xla on, the default is the powers of 4.",
     )
     pad: dict[str, Any] = _setting(
         {},

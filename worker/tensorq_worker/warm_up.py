@@ -1,14 +1,15 @@
-"""Running a version before it serves: to trace it, to probe it, and to find a slow batch size."""
+"""Running a version before it serves: to trace it, to probe it, and to time it."""
 
 import time
 from contextlib import suppress
+from functools import partial
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.tensors import Tensors
 
-from . import log, synthetic
+from . import compiling, log, synthetic
 from .endpoint import Endpoint, Version
-from .model import LoadError, StepError
+from .model import LoadError, Run, StepError
 from .probe import PROBE_ROWS
 from .rows import cut, fill_to
 
@@ -33,6 +34,8 @@ def warm_up(version: Version) -> None:
         if endpoint.merging.verdict.merges:
             with suppress(StepError):  # Such as a full batch that is out of memory.
                 _warm_sizes(endpoint, sample)
+                if version.settings.xla is None and (run := version.model.compiled(endpoint.name)):
+                    _try_compiled(endpoint, run, sample)
 
 
 def accepted_sample(endpoint: Endpoint) -> Tensors | None:
@@ -81,3 +84,11 @@ def _warm_sizes(endpoint: Endpoint, sample: Tensors) -> None:
             break
         endpoint.share_sizes = (2 * rows, *(s for s in endpoint.share_sizes if s > 2 * rows))
         log.info("padding_past_cliff", model=endpoint.model_name, slow_rows=rows, to_rows=2 * rows)
+
+
+def _try_compiled(endpoint: Endpoint, run: Run, sample: Tensors) -> None:
+    plain = partial(endpoint.replicas.run_whole, endpoint.name)
+    if compiled := compiling.if_faster(plain, run, fill_to(sample, endpoint.share_rows)):
+        endpoint.replicas.compiled[endpoint.name] = compiled
+        speed_up = round(compiled.speed_up, 2)
+        log.info("compiled", model=endpoint.model_name, signature=endpoint.name, speed_up=speed_up)

@@ -19,20 +19,19 @@ Call = Callable[..., list[tf.Tensor]]
 
 
 class Copy(Protocol):
-    def bind(self, name: str, wiring: Wiring) -> Call:
+    def bind(self, wiring: Wiring) -> Call:
         """A traceable function from a signature's input ports to its output ports."""
 
 
 class ObjectCopy:
     """`tf.saved_model.load`: the model becomes part of the traced step, and XLA can compile it."""
 
-    def __init__(self, meta: MetaGraph, device: str, xla: bool) -> None:
-        self._xla = xla
+    def __init__(self, meta: MetaGraph, device: str) -> None:
         with tf.device(device):
             self._loaded = tf.saved_model.load(str(meta.path), tags=meta.tags)
 
-    def bind(self, name: str, wiring: Wiring) -> Call:
-        function = self._loaded.signatures[name]
+    def bind(self, wiring: Wiring) -> Call:
+        function = self._loaded.signatures[wiring.name]
         keywords = [
             _keyword(port.key, function.structured_input_signature[1]) for port in wiring.inputs
         ]
@@ -42,8 +41,7 @@ class ObjectCopy:
             outputs = function(**dict(zip(keywords, inputs, strict=True)))
             return list(tf.nest.flatten([outputs[key] for key in keys], expand_composites=True))
 
-        compiled: Call = tf.function(call, jit_compile=True, autograph=False) if self._xla else call
-        return compiled
+        return call
 
 
 class GraphCopy:
@@ -58,7 +56,7 @@ class GraphCopy:
         with self._session.graph.as_default(), tf.device(device):
             meta.loader.load(self._session, meta.tags)
 
-    def bind(self, name: str, wiring: Wiring) -> Call:
+    def bind(self, wiring: Wiring) -> Call:
         session = self._session
         fetches, feeds = (
             [port.tensor for port in ports] for ports in (wiring.outputs, wiring.inputs)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from tensorq_broker.tensors import DTYPES
 
 from ..model import LoadError
 from .errors import summary
-from .graph import Graph, missing_kernel, node_name, writes_state
+from .graph import Graph, is_plain, missing_kernel, node_name, writes_state
 
+_SMALL_GRAPH_BYTES = 2**17  # With its constants, but not its variables.
 _RAGGED_SPEC = 3  # TypeSpecProto.RAGGED_TENSOR_SPEC
 _SERVED_AS = {"string": "bytes", "bfloat16": "float32"}
 
@@ -35,9 +37,12 @@ class Port(NamedTuple):
 class Wiring:
     """A signature as users see it, and its ports in the same order."""
 
+    name: str
     signature: Signature
     inputs: list[Port]
     outputs: list[Port]
+    is_small: bool  # The whole model's graph is.
+    is_plain: bool  # Plain ops only, on float rows of one shape.
 
     @cached_property
     def input_dtypes(self) -> list[np.dtype[Any]]:
@@ -63,6 +68,7 @@ class MetaGraph:
         if unknown := self.graph.unknown_ops():
             raise LoadError(f"it needs the custom op {', '.join(unknown)}, which TensorFlow lacks")
         self.is_object_based = self.proto.HasField("object_graph_def")
+        self._is_small = self.proto.graph_def.ByteSize() <= _SMALL_GRAPH_BYTES
         self.wirings: dict[str, Wiring] = {}
         self.skipped: dict[str, str] = {}
         self.writes_state = self.has_pinned_devices = False
@@ -83,19 +89,21 @@ class MetaGraph:
             inputs = dict(self._ports("input", definition.inputs))
             outputs = dict(self._ports("output", definition.outputs))
             inputs = self._pair_ragged(inputs, any(len(ports) > 1 for ports in outputs.values()))
-            wiring = Wiring(
-                Signature(_specs(inputs), _specs(outputs)),
-                [port for ports in inputs.values() for port in ports],
-                [port for ports in outputs.values() for port in ports],
-            )
-            fetched, fed = ([p.tensor for p in ports] for ports in (wiring.outputs, wiring.inputs))
-            nodes = self.graph.needed_for(fetched, fed)
+            fed, fetched = (list(chain(*side.values())) for side in (inputs, outputs))
+            nodes = self.graph.needed_for([p.tensor for p in fetched], [p.tensor for p in fed])
             if reason := missing_kernel(nodes) or (not outputs and "it has no outputs"):
                 raise _Unservable(reason)
         except _Unservable as reason:
             self.skipped[name] = str(reason)
             return
-        self.wirings[name] = wiring
+        self.wirings[name] = Wiring(
+            name,
+            Signature(_specs(inputs), _specs(outputs)),
+            fed,
+            fetched,
+            is_small=self._is_small,
+            is_plain=is_plain(nodes) and all(map(_is_float_rows, fed)),
+        )
         self.writes_state |= writes_state(nodes)
         self.has_pinned_devices |= any(node.device for node in nodes)
 
@@ -162,6 +170,10 @@ class MetaGraph:
             return True
         is_read_as_splits = any(re.search(r"Ragged(?!From|Range)", reader) for reader in readers)
         return is_read_as_splits or (values.dtype, values.shape) in _ragged_arguments(self.proto)
+
+
+def _is_float_rows(port: Port) -> bool:
+    return port.dtype == tf.float32 and port.shape is not None and None not in port.shape[1:]
 
 
 def _ragged_arguments(meta_graph: Any) -> Iterator[tuple[tf.DType, Shape | None]]:

@@ -1,7 +1,7 @@
 """A SavedModel, with one copy on each device, run under a tf.distribute strategy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,13 @@ from tensorq_broker.signatures import Signature
 from tensorq_broker.tensors import DTYPES, Array, Ragged, Tensors
 
 from .. import log
-from ..model import LoadError
+from ..model import LoadError, Run
 from ..settings import Settings
 from .copies import Copy, GraphCopy, ObjectCopy
 from .devices import Devices
 from .errors import step_error, summary
 from .metagraph import MetaGraph, Wiring
-from .steps import SMALL_GRAPH_BYTES, Step, trace
+from .steps import Step, trace
 from .warmup_requests import read_warmup_requests
 
 
@@ -30,47 +30,57 @@ class SavedModel:
         self.writes_state = meta.writes_state
         self._path = path
         self._wirings = meta.wirings
+        self._devices = devices
         # The steps refer to the copies' variables only weakly.
-        self._copies, self._steps = _load(meta, devices, settings.xla)
+        self._copies, self._steps = _load(meta, devices, bool(settings.xla))
         for name, reason in meta.skipped.items():
             log.warning("signature_skipped", signature=name, cause=reason)
 
     def examples(self) -> Sequence[tuple[str, Tensors]]:
         return read_warmup_requests(self._path)
 
-    def run(self, signature: str, shares: Sequence[Tensors | None]) -> list[Tensors | None]:
+    def compiled(self, signature: str) -> Run | None:
         wiring = self._wirings[signature]
-        try:
-            fed = [None if share is None else _feed(wiring, share) for share in shares]
-            # A resting replica must be fed something, and never looks at it.
-            spare = next(tensors for tensors in fed if tensors is not None)
-            arguments = [t for tensors in fed for t in (spare if tensors is None else tensors)]
-            if len(shares) > 1:
-                arguments.append(np.array([share is not None for share in shares]))
-            outputs, width = self._steps[signature](arguments), len(wiring.outputs)
-            return [
-                None if share is None else _collect(wiring, iter(outputs[replica * width :]))
-                for replica, share in enumerate(shares)
-            ]
-        except (tf.errors.OpError, MemoryError, ValueError) as error:
-            raise step_error(error) from None
+        can_compile = self.devices == ("cpu:0",) and isinstance(self._copies[0], ObjectCopy)
+        if not (can_compile and wiring.is_small and wiring.is_plain):
+            return None
+        step = cache(partial(trace, self._devices, self._copies, wiring, xla=True))  # Once used.
+        return lambda inputs: _run(step(), wiring, [inputs])[0] or {}
+
+    def run(self, signature: str, shares: Sequence[Tensors | None]) -> list[Tensors | None]:
+        return _run(self._steps[signature], self._wirings[signature], shares)
+
+
+def _run(step: Step, wiring: Wiring, shares: Sequence[Tensors | None]) -> list[Tensors | None]:
+    try:
+        fed = [None if share is None else _feed(wiring, share) for share in shares]
+        # A resting replica must be fed something, and never looks at it.
+        spare = next(tensors for tensors in fed if tensors is not None)
+        arguments = [t for tensors in fed for t in (spare if tensors is None else tensors)]
+        if len(shares) > 1:
+            arguments.append(np.array([share is not None for share in shares]))
+        outputs, width = step(arguments), len(wiring.outputs)
+        return [
+            None if share is None else _collect(wiring, iter(outputs[replica * width :]))
+            for replica, share in enumerate(shares)
+        ]
+    except (tf.errors.OpError, MemoryError, ValueError) as error:
+        raise step_error(error) from None
 
 
 def _load(meta: MetaGraph, devices: Devices, xla: bool) -> tuple[list[Copy], dict[str, Step]]:
     _check_assets(meta)
     ways: list[Callable[[str], Copy]] = []
     if meta.is_object_based and not meta.has_pinned_devices:
-        ways.append(partial(ObjectCopy, meta, xla=xla))
+        ways.append(partial(ObjectCopy, meta))
     if not xla:
         ways.append(partial(GraphCopy, meta, config=devices.session_config))
-    is_small = meta.proto.graph_def.ByteSize() <= SMALL_GRAPH_BYTES
     cause = "it needs the graph loader, which has no XLA; turn xla off"
     for way in ways:
         try:
             copies = [way(f"/{name}") for name in devices.names]
             return copies, {
-                name: trace(devices, [copy.bind(name, wiring) for copy in copies], wiring, is_small)
-                for name, wiring in meta.wirings.items()
+                name: trace(devices, copies, wiring, xla) for name, wiring in meta.wirings.items()
             }
         except Exception as error:  # The loaders raise nearly every kind.
             cause = summary(error)

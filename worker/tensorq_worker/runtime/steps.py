@@ -8,18 +8,19 @@ import tensorflow as tf
 
 from tensorq_broker.tensors import Array
 
-from .copies import Call
+from .copies import Copy
 from .devices import Devices
 from .metagraph import Wiring
-
-SMALL_GRAPH_BYTES = 2**17  # With its constants, but not its variables.
 
 # From each replica's inputs, and with several replicas which of them are to run, to all outputs.
 Step = Callable[[list[Array]], Sequence[tf.Tensor]]
 
 
-def trace(devices: Devices, calls: list[Call], wiring: Wiring, is_small: bool) -> Step:
+def trace(devices: Devices, copies: list[Copy], wiring: Wiring, xla: bool) -> Step:
     """One function for all shapes."""
+    calls = [copy.bind(wiring) for copy in copies]
+    if xla:
+        calls = [tf.function(call, jit_compile=True, autograph=False) for call in calls]
     strategy, width = devices.strategy, len(wiring.inputs)
 
     def step(*arguments: tf.Tensor) -> list[list[tf.Tensor]]:
@@ -39,7 +40,7 @@ def trace(devices: Devices, calls: list[Call], wiring: Wiring, is_small: bool) -
     if len(calls) > 1:
         specs.append(tf.TensorSpec([len(calls)], tf.bool))
     function = tf.function(step, autograph=False).get_concrete_function(*specs)
-    if is_small and devices.names == ("cpu:0",):
+    if wiring.is_small and devices.names == ("cpu:0",):
         return _as_one_op(function)
     return lambda arrays: tf.nest.flatten(function(*map(tf.constant, arrays)))
 
