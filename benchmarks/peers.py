@@ -48,11 +48,13 @@ def _compare(workload, rounds):
         for turn in range(2 * rounds + 1):
             (bare_rate, _, bare_cpu), (_, bare_p50, _) = bare(workload.batch, 1), bare(1, 0.3)
             bare_runs.append((bare_rate, bare_p50))
+            # The first loaded run of a turn is slower, so the two main rivals take turns at it.
+            order = [*(("Mosec", "tensorq") if turn % 2 else ()), *systems]
             for in_flight in CURVE if turn < 3 else (1, IN_FLIGHT):
-                for system, load in systems.items():
+                for system in dict.fromkeys(order):
                     if system != "RQ" or turn < 3:
                         before = servers.cpu_us(parts)
-                        run = load(in_flight, 1.5 if in_flight == IN_FLIGHT else 0.5)
+                        run = systems[system](in_flight, 1.5 if in_flight == IN_FLIGHT else 0.5)
                         if (system, in_flight) == ("tensorq", IN_FLIGHT):
                             each = (servers.cpu_us(parts) - before) / len(run.answers)
                             costs.append((*each, bare_cpu * 1e6, each.sum() * run.rate / 1e6))
