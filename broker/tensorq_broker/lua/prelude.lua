@@ -62,8 +62,8 @@ local function is_sole_owner(stream, consumer, first, last, max_calls)
 end
 
 -- A test of whether `consumer` owns one of `entries`, which XACK and XCLAIM never ask. Listing what it
--- owns is costly, and seldom needed: a delivered entry that `is_open` (its record
--- names it, and is not settled) has an owner, who can only be the sole one.
+-- owns is costly, and seldom needed: a delivered entry that `is_open` (its record names it, and is not
+-- settled) has an owner, who can only be the sole one.
 local function ownership(entries, stream, consumer, first, last)
   local is_sole, lost = is_sole_owner(stream, consumer, first, last, #entries / 4), nil
   return function(entry, is_open)
