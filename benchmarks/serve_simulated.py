@@ -11,13 +11,13 @@ import sys
 import time
 
 from tensorq import Signature, TensorSpec
-from tensorq_broker.address import parse_address
-from tensorq_broker.link import Link
-from tensorq_worker import log
-from tensorq_worker.endpoint import Version
-from tensorq_worker.process import settle_heap
-from tensorq_worker.settings import Settings
-from tensorq_worker.worker import Worker
+from tensorq_broker.transport.address import parse_address
+from tensorq_broker.transport.link import Link
+from tensorq_worker.admission.served import Version
+from tensorq_worker.config.settings import Settings
+from tensorq_worker.serving.process import settle_heap
+from tensorq_worker.serving.worker import Worker
+from tensorq_worker.telemetry import log
 
 
 class Accelerator:

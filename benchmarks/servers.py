@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 from redis import from_url
 
-from tensorq_broker.local_server import local_server
+from tensorq_broker.transport.local_server import local_server
 
 from . import loads
 

@@ -1,11 +1,11 @@
 """Prints docs/settings.md, from the settings as the code declares them."""
 
-from tensorq_worker.settings import SETTINGS
+from tensorq_worker.config.settings import SETTINGS
 
 HEAD = """\
 # Settings
 
-<!-- Made by `make settings-page` from worker/tensorq_worker/settings.py. -->
+<!-- Made by `make settings-page` from worker/tensorq_worker/config/settings.py. -->
 
 A setting comes from its flag, else its variable, else `tensorq.toml` in the model's folder, else
 its default. `max_batch_size` in the file is `--max-batch-size` and `TENSORQ_MAX_BATCH_SIZE`. A

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tensorq import Client
-from tensorq_worker import runtime
-from tensorq_worker.settings import Settings
+from tensorq_worker.config.settings import Settings
+from tensorq_worker.model import runtime
 from tests.chaos.fleet import Fleet
 from tests.support.models import Function, serving, version_of
 from tests.support.servers import Server

@@ -11,12 +11,12 @@ import typer
 import tensorq
 from scripts.settings_page import page
 from tensorq._result import ResultInfo
-from tensorq_broker.address import parse_address
-from tensorq_broker.inspector import Inspector
-from tensorq_broker.link import Link
-from tensorq_broker.status import WorkerStatus
+from tensorq_broker.admin.inspector import Inspector
+from tensorq_broker.admin.status import WorkerStatus
+from tensorq_broker.transport.address import parse_address
+from tensorq_broker.transport.link import Link
 from tensorq_cli.main import app
-from tensorq_worker.settings import parse_config
+from tensorq_worker.config.settings import parse_config
 from tests.support.models import value
 from tests.support.servers import ROOT
 

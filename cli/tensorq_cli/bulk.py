@@ -14,9 +14,9 @@ import typer
 from rich.progress import TextColumn
 
 from tensorq import BulkJob, BulkStatus, Client
-from tensorq_broker.bulk_store import BulkStore
-from tensorq_worker import log
-from tensorq_worker.settings import Settings
+from tensorq_broker.queue.bulk_store import BulkStore
+from tensorq_worker.config.settings import Settings
+from tensorq_worker.telemetry import log
 
 from .options import AsJson, Connection, Model, with_connection, with_settings
 from .output import console, print_json, progress, say, table

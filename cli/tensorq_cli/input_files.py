@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorq_broker import codec, json_codec
 from tensorq_broker.errors import Malformed
-from tensorq_broker.tensors import Tensors, as_tensors
+from tensorq_broker.wire import codec, json_codec
+from tensorq_broker.wire.tensors import Tensors, as_tensors
 
 
 def read_inputs(file: Path) -> Tensors:

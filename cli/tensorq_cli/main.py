@@ -9,8 +9,8 @@ import typer
 
 from tensorq import TensorqError
 from tensorq_broker.errors import Malformed, Refused, Unavailable, printable
-from tensorq_worker.model import LoadError
-from tensorq_worker.settings import SettingError
+from tensorq_worker.config.settings import SettingError
+from tensorq_worker.model.protocol import LoadError
 
 from . import bulk, models, requests, serving, status, tuning, upkeep
 

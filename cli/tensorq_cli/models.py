@@ -19,9 +19,10 @@ ModelPath = Annotated[
 @with_settings(["max_batch_size", "batching", "devices", "onednn", "xla", "batch_sizes"])
 def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
     """Load and run a model with no Redis, and say how it will be batched."""
-    from tensorq_worker import log, runtime
-    from tensorq_worker.endpoint import describe
-    from tensorq_worker.versions import load_once
+    from tensorq_worker.admission.served import describe
+    from tensorq_worker.loading.versions import load_once
+    from tensorq_worker.model import runtime
+    from tensorq_worker.telemetry import log
 
     log.configure("text", sys.stderr)
     version = load_once(path, given, runtime.prepare)

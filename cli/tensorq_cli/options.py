@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from tensorq import Client
-from tensorq_broker.address import parse_address
-from tensorq_broker.inspector import Inspector
-from tensorq_broker.keys import DEFAULT_NAMESPACE
-from tensorq_broker.link import Link
-from tensorq_worker.settings import SETTINGS, Setting, parse_setting
+from tensorq_broker.admin.inspector import Inspector
+from tensorq_broker.queue.keys import DEFAULT_NAMESPACE
+from tensorq_broker.transport.address import parse_address
+from tensorq_broker.transport.link import Link
+from tensorq_worker.config.settings import SETTINGS, Setting, parse_setting
 
 Command = Callable[..., None]
 

@@ -8,11 +8,11 @@ import numpy as np
 import typer
 
 from tensorq import UnknownRequest
-from tensorq_broker import codec, json_codec
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.signatures import format_shape
-from tensorq_broker.tensors import BARE, DTYPE_NAMES, Ragged, Tensor
-from tensorq_worker.settings import parse_duration
+from tensorq_broker.wire import codec, json_codec
+from tensorq_broker.wire.signatures import format_shape
+from tensorq_broker.wire.tensors import BARE, DTYPE_NAMES, Ragged, Tensor
+from tensorq_worker.config.settings import parse_duration
 
 from .input_files import read_inputs
 from .options import AsJson, Connection, Model, with_connection

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorq_broker.keys import DEFAULT_NAMESPACE
-from tensorq_broker.local_server import local_server
-from tensorq_worker.settings import SettingError
+from tensorq_broker.queue.keys import DEFAULT_NAMESPACE
+from tensorq_broker.transport.local_server import local_server
+from tensorq_worker.config.settings import SettingError
 
 from .options import Connection, Namespace, with_connection, with_settings
 
@@ -53,7 +53,8 @@ def _or_from_variable(paths: list[str] | None) -> list[str]:
 
 
 def _serve(paths: list[str], given: dict[str, Any], connection: Connection) -> int:
-    from tensorq_worker import process, runtime
+    from tensorq_worker.model import runtime
+    from tensorq_worker.serving import process
 
     with connection.link() as link:
         return process.serve(paths, given, link, connection.namespace, runtime.prepare)

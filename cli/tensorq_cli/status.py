@@ -11,9 +11,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from tensorq_broker.admin.inspector import Inspector
+from tensorq_broker.admin.status import Activity, Status, WorkerStatus, activity_between
 from tensorq_broker.errors import Refused, Unavailable, printable
-from tensorq_broker.inspector import Inspector
-from tensorq_broker.status import Activity, Status, WorkerStatus, activity_between
 
 from .options import AsJson, Connection, with_connection
 from .output import console, duration, print_json, table

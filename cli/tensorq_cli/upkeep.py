@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from tensorq_broker.doctor import examine
+from tensorq_broker.admin.doctor import examine
+from tensorq_broker.admin.inspector import DeadLetter, Inspector
 from tensorq_broker.errors import Refused, brief
-from tensorq_broker.inspector import DeadLetter, Inspector
 
 from .options import AsJson, Connection, Model, Yes, with_connection
 from .output import confirm, console, moment, print_json, say, table

@@ -4,9 +4,9 @@ with tensorq.Client() as client:
     scores = client.predict("mnist", image)["scores"]
 """
 
-from tensorq_broker.signatures import Signature, TensorSpec
-from tensorq_broker.status import Status
-from tensorq_broker.tensors import Ragged
+from tensorq_broker.admin.status import Status
+from tensorq_broker.wire.signatures import Signature, TensorSpec
+from tensorq_broker.wire.tensors import Ragged
 
 from ._async import AsyncClient, AsyncHandle
 from ._bulk_job import BulkJob, BulkStatus

@@ -14,17 +14,17 @@ from collections.abc import (
 )
 from typing import Any, Literal, Self, overload
 
-from tensorq_broker.keys import Priority
-from tensorq_broker.records import State
-from tensorq_broker.signatures import Signature
-from tensorq_broker.status import Status
+from tensorq_broker.admin.status import Status
+from tensorq_broker.queue.keys import Priority
+from tensorq_broker.queue.records import State
+from tensorq_broker.wire.signatures import Signature
 
-from ._arguments import check_limits
 from ._base import LAST_CALL_SECONDS, BaseClient, BaseHandle, map_ticket, silence
-from ._channel import Channel
+from ._connection.arguments import check_limits
+from ._connection.channel import Channel
+from ._connection.tickets import Ticket, resolve
 from ._errors import RequestFailed
 from ._result import Result
-from ._tickets import Ticket, resolve
 
 
 class AsyncHandle(BaseHandle):

@@ -1,17 +1,17 @@
 """What the two clients share, besides their session."""
 
-from tensorq_broker import codec
-from tensorq_broker.address import parse_address
 from tensorq_broker.errors import Malformed
-from tensorq_broker.keys import DEFAULT_NAMESPACE, checked_name
-from tensorq_broker.records import State
+from tensorq_broker.queue.keys import DEFAULT_NAMESPACE, checked_name
+from tensorq_broker.queue.records import State
+from tensorq_broker.transport.address import parse_address
+from tensorq_broker.wire import codec
 
 from . import _errors as errors
-from ._arguments import valid_name
-from ._channel import Channel, Policy
+from ._connection.arguments import valid_name
+from ._connection.channel import Channel, Policy
+from ._connection.session import Session
+from ._connection.tickets import Ticket
 from ._errors import InvalidInput, TensorqError
-from ._session import Session
-from ._tickets import Ticket
 
 # How long a wait that has timed out gives Redis for the last look and the explanation.
 LAST_CALL_SECONDS = 1.0

@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
-from tensorq_broker.bulk_store import BulkState
+from tensorq_broker.queue.bulk_store import BulkState
 
+from ._connection.session import Session
 from ._errors import WaitTimeout
-from ._session import Session
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The errors of the SDK."""
 
-from tensorq_broker.records import Record
+from tensorq_broker.queue.records import Record
 
 
 class TensorqError(Exception):

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorq_broker.entries import arrival_ms
-from tensorq_broker.records import Record
-from tensorq_broker.signatures import format_shape
-from tensorq_broker.tensors import Tensors
+from tensorq_broker.queue.entries import arrival_ms
+from tensorq_broker.queue.records import Record
+from tensorq_broker.wire.signatures import format_shape
+from tensorq_broker.wire.tensors import Tensors
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ import os
 import signal
 import time
 
-from tensorq_broker import codec, scripts
-from tensorq_broker.consumer import Consumer
+from tensorq_broker.queue import scripts
+from tensorq_broker.queue.consumer import Consumer
+from tensorq_broker.wire import codec
 from tensorq_cli.main import main
-from tensorq_worker import runtime
-from tensorq_worker.leases import Leases
-from tensorq_worker.model import StepError
+from tensorq_worker.execution.leases import Leases
+from tensorq_worker.model import runtime
+from tensorq_worker.model.protocol import StepError
 from tests.support.models import Function, spec
 
 from . import history as h

@@ -6,7 +6,7 @@ import pytest
 
 import tensorq
 from tensorq import AsyncClient, Client
-from tensorq_broker.producer import Producer
+from tensorq_broker.queue.producer import Producer
 from tests.support.models import Function, Gated, row, serving, value, version_of
 from tests.support.servers import Server
 from tests.support.waiting import until

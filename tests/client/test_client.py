@@ -9,7 +9,7 @@ import pytest
 
 import tensorq
 from tensorq import Client
-from tensorq_broker import codec
+from tensorq_broker.wire import codec
 from tests.support.models import Gated, row, value
 from tests.support.servers import Server, free_port
 from tests.support.waiting import until

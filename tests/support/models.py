@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensorq import Signature, TensorSpec
-from tensorq_broker.address import parse_address
-from tensorq_broker.link import Link
-from tensorq_worker.endpoint import Version
-from tensorq_worker.settings import Settings
-from tensorq_worker.warm_up import warm_up
-from tensorq_worker.worker import Worker
+from tensorq_broker.transport.address import parse_address
+from tensorq_broker.transport.link import Link
+from tensorq_worker.admission.served import Version
+from tensorq_worker.config.settings import Settings
+from tensorq_worker.loading.warm_up import warm_up
+from tensorq_worker.serving.worker import Worker
 
 from .waiting import until
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import redis
 
-from tensorq_broker import scripts
+from tensorq_broker.queue import scripts
 
 MARKS = {
     "submit": scripts.SUBMIT.sha.encode(),

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from tensorq_broker.bulk_store import BulkStore
 from tensorq_broker.errors import Malformed
 from tensorq_broker.locations import shown
+from tensorq_broker.queue.bulk_store import BulkStore
 
+from .._connection.session import Session
 from .._errors import BrokerUnavailable, Cancelled, TensorqError
-from .._session import Session
 from .feeding import gather
 from .ledger import Ledger
 from .parts import Parts, build_part

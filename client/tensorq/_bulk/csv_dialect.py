@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from tensorq_broker.codec import MAX_REQUEST_BYTES
 from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
 from .table import File, Wishes, matching
 from .text import read_lines

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.signatures import Signature, TensorSpec, format_shape
-from tensorq_broker.tensors import Array, as_array
+from tensorq_broker.wire.signatures import Signature, TensorSpec, format_shape
+from tensorq_broker.wire.tensors import Array, as_array
 
 from .table import Block, find_column, matching
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from itertools import takewhile
 
-from tensorq_broker.address import parse_address
 from tensorq_broker.errors import Malformed, Refused, Unavailable
 from tensorq_broker.locations import shown
+from tensorq_broker.transport.address import parse_address
 
 from .._bulk_job import BulkStatus
+from .._connection.session import Session
 from .._errors import BrokerUnavailable, InvalidInput, TensorqError
-from .._session import Session
 from .chunks import ChunkRunner
 from .ledger import Ledger
 from .parts import Parts

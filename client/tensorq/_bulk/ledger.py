@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from tensorq_broker.bulk_store import BulkStore, StoredJob
+from tensorq_broker.queue.bulk_store import BulkStore, StoredJob
 
-from .._session import Session
+from .._connection.session import Session
 from .plan import Plan
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorq_broker.errors import Malformed
-from tensorq_broker.tensors import Array
+from tensorq_broker.wire.tensors import Array
 
 from .plan import Chunk, even_chunks
 from .table import Block, File

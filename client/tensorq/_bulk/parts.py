@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.locations import shown
-from tensorq_broker.signatures import TensorSpec
-from tensorq_broker.tensors import DTYPES, Array, Ragged, Tensor
+from tensorq_broker.wire.signatures import TensorSpec
+from tensorq_broker.wire.tensors import DTYPES, Array, Ragged, Tensor
 
 from .feeding import has_rows_axis, row_shape
 from .plan import Chunk, Plan

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from tensorq_broker import signatures
 from tensorq_broker.errors import Malformed
-from tensorq_broker.signatures import Signature
+from tensorq_broker.wire import signatures
+from tensorq_broker.wire.signatures import Signature
 
 FORMAT = 1
 _CHUNK_ROWS, _CHUNK_BYTES = 2**16, 2**24

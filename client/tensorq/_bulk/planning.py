@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.locations import shown
-from tensorq_broker.signatures import Signature, choose
+from tensorq_broker.wire.signatures import Signature, choose
 
-from .._session import Session
+from .._connection.session import Session
 from .feeding import choose_columns, gather
 from .parts import Parts
 from .plan import Chunk, Plan

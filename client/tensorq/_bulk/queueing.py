@@ -8,9 +8,9 @@ import msgpack
 import rq
 import rq.job
 
-from tensorq_broker.address import Address
 from tensorq_broker.errors import Malformed
-from tensorq_broker.topology import open_redis, translating
+from tensorq_broker.transport.address import Address
+from tensorq_broker.transport.topology import open_redis, translating
 
 JOB_FUNCTION = "tensorq.bulk.score_chunk"
 

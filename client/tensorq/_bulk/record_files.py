@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorq_broker import json_codec
-from tensorq_broker.codec import MAX_REQUEST_BYTES
 from tensorq_broker.errors import Malformed
+from tensorq_broker.wire import json_codec
+from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
 from .plan import Chunk, chunks_of_records
 from .table import Block, Column, File, matching

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorq_broker.tensors import Array
+from tensorq_broker.wire.tensors import Array
 
+from .._connection.session import Session
 from .._errors import Cancelled, RequestFailed, WorkerLost
 from .._result import Result
-from .._session import Session
 from .._sync import map_in_order
 from .feeding import Rows, has_rows_axis
 from .plan import Plan

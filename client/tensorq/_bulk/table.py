@@ -7,7 +7,7 @@ from typing import IO, Any, Protocol, TypeAlias
 import pyarrow as pa
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.tensors import Array
+from tensorq_broker.wire.tensors import Array
 
 from .plan import Chunk
 

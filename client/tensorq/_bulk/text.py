@@ -3,8 +3,8 @@
 import io
 from collections.abc import Iterator
 
-from tensorq_broker.codec import MAX_REQUEST_BYTES
 from tensorq_broker.errors import Malformed
+from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
 from .table import File
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tensorq_broker.bulk_store import BulkStore
 from tensorq_broker.errors import Malformed, Unavailable
+from tensorq_broker.queue.bulk_store import BulkStore
 
+from .._connection.session import Session
 from .._errors import TensorqError
-from .._session import Session
 from .chunks import ChunkRunner
 from .ledger import Ledger
 from .queueing import ChunkQueue

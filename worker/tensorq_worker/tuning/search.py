@@ -9,7 +9,7 @@ from typing import Any
 
 import tomlkit
 
-from ..model import LoadError, OutOfMemory
+from ..model.protocol import LoadError, OutOfMemory
 from .trial import Engine, Measure, Subject, Trial
 
 DEFAULT_ENGINE: dict[str, Any] = {"onednn": "auto", "xla": False, "threads": 0}

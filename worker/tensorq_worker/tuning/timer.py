@@ -14,18 +14,18 @@ from typing import Any
 
 import msgpack
 
-from tensorq_broker import codec
 from tensorq_broker.errors import Malformed
-from tensorq_broker.tensors import Tensors
+from tensorq_broker.wire import codec
+from tensorq_broker.wire.tensors import Tensors
 
-from .. import runtime
-from ..endpoint import Endpoint
-from ..isolation import merge, run_once
-from ..model import LoadError, OutOfMemory, StepError
-from ..probe import ACROSS_SIZES, differing
-from ..rows import count_rows, cut, fill_to
-from ..versions import load_once
-from ..warm_up import accepted_sample
+from ..admission.served import ServedSignature
+from ..execution.isolation import merge, run_once
+from ..loading.versions import load_once
+from ..loading.warm_up import accepted_sample
+from ..model import runtime
+from ..model.probe import ACROSS_SIZES, differing
+from ..model.protocol import LoadError, OutOfMemory, StepError
+from ..model.rows import count_rows, cut, fill_to
 
 _SECONDS = 0.4
 
@@ -50,7 +50,7 @@ def answer(messages: Iterator[Any]) -> Iterator[dict[str, Any]]:
         yield {"step": seconds, "rate": rate * rows, "agrees": agrees}
 
 
-def _sample(endpoint: Endpoint, given: bytes | None) -> Tensors:
+def _sample(endpoint: ServedSignature, given: bytes | None) -> Tensors:
     if given is None:
         sample = endpoint.known_good or accepted_sample(endpoint)
         if sample is None:

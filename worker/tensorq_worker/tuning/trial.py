@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Self, cast
 
 import msgpack
 
-from ..model import LoadError, OutOfMemory
+from ..model.protocol import LoadError, OutOfMemory
 
 Engine = Mapping[str, Any]  # The settings that TensorFlow reads once.
 

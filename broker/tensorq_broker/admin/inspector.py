@@ -1,0 +1,124 @@
+"""Looking at the queues and tidying them, for the SDK, the command and the metrics alike."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..queue import scripts
+from ..queue.entries import Entry, arrival_ms, parse_entry
+from ..queue.keys import PRIORITIES, Keys, checked_name, models_key
+from ..queue.producer import Producer
+from ..queue.records import Record
+from ..transport.link import Link
+from ..transport.resp import as_dict
+from ..wire import signatures
+from .status import Status, parse_status
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    letter_id: str
+    id: str
+    died_at: int
+    attempts: int
+    input_bytes: int
+    message: str
+
+
+class Inspector:
+    """Never scans the keyspace. Only `request` brings a payload out of Redis."""
+
+    def __init__(self, link: Link, namespace: str) -> None:
+        self.link = link
+        self.namespace = namespace
+        self._models = models_key(namespace)
+
+    def models(self) -> list[str]:
+        names = self.link.call(self._models, "SMEMBERS", self._models)
+        return sorted(name.decode(errors="replace") for name in names)
+
+    def signatures(self, model: str) -> dict[str, signatures.Signature] | None:
+        """`None` if no worker has ever served `model`."""
+        key = self._keys(model).model
+        text = self.link.call(key, "HGET", key, "signatures")
+        return None if text is None else signatures.loads(text)
+
+    def never_served(self, model: str) -> str:
+        known = ", ".join(self.models()) or "none"
+        return f"no worker has ever served {model!r}; known models: {known}"
+
+    def why_no_result(self, model: str) -> str:
+        status = self.status(model)
+        if status.workers:
+            return f"{model} has {len(status.workers)} worker(s) and a backlog of {status.backlog}"
+        if self.signatures(model) is None:
+            return self.never_served(model)
+        return f"no worker is serving {model!r} now; its backlog is {status.backlog}"
+
+    def status(self, model: str) -> Status:
+        keys = self._keys(model)
+        touched = [*keys.streams.values(), keys.workers, keys.stats, keys.dead]
+        return parse_status(model, self.link.run(scripts.STATUS, touched, []))
+
+    def request(self, model: str, request_id: str) -> tuple[Record | None, Entry | None]:
+        """A request's record, and its entry while it is unanswered."""
+        keys = self._keys(model)
+        (record,) = Producer(self.link, keys).look([checked_name("id", request_id)])
+        if record is not None:
+            for priority, stream in keys.streams.items():
+                for raw in self.link.call(stream, "XRANGE", stream, record.entry, record.entry):
+                    entry = parse_entry(raw[0], raw[1], priority)
+                    if entry.request_id == request_id:
+                        return record, entry
+        return record, None
+
+    def purge(self, model: str) -> int:
+        """Cancel every request that has arrived and not started. Returns how many."""
+        keys = self._keys(model)
+        producer, now, cancelled = Producer(self.link, keys), self.status(model).at, 0
+        for priority in PRIORITIES:
+            for page in self._pages(keys.streams[priority], str(now)):
+                entries = [parse_entry(raw, fields, priority) for raw, fields, _ in page]
+                cancelled += sum(producer.cancel(entries))
+        return cancelled
+
+    def dead_letters(self, model: str) -> list[DeadLetter]:
+        return [
+            _parse_letter(raw.decode(), as_dict(fields), size)
+            for page in self._pages(self._keys(model).dead, "+")
+            for raw, fields, size in page
+        ]
+
+    def replay(self, model: str, letter: DeadLetter) -> str | None:
+        """Queue a dead letter again. Returns its new id, or `None` if the letter is gone."""
+        keys = self._keys(model)
+        new_id = f"{letter.id[:100]}.replay-{secrets.token_hex(4)}"
+        touched = [*keys.streams.values(), keys.dead, keys.record_prefix + new_id]
+        was_there = self.link.run(scripts.REPLAY, touched, [letter.letter_id, new_id])
+        return new_id if was_there else None
+
+    def discard(self, model: str, letters: Sequence[DeadLetter]) -> int:
+        dead = self._keys(model).dead
+        ids = [letter.letter_id for letter in letters]
+        return int(self.link.call(dead, "XDEL", dead, *ids)) if ids else 0
+
+    def _keys(self, model: str) -> Keys:
+        return Keys(self.namespace, model)
+
+    def _pages(self, stream: str, last: str) -> Iterator[list[Any]]:
+        after = b"0-0"
+        while page := self.link.run(scripts.PEEK, [stream], [after, last]):
+            yield page
+            after = page[-1][0]
+
+
+def _parse_letter(letter_id: str, fields: dict[str, bytes], size: int) -> DeadLetter:
+    return DeadLetter(
+        letter_id=letter_id,
+        id=fields["id"].decode(),
+        died_at=arrival_ms(letter_id),
+        attempts=int(fields["attempts"]),
+        input_bytes=size,
+        message=fields["message"].decode(errors="replace"),
+    )

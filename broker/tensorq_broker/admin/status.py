@@ -1,0 +1,87 @@
+"""What can be seen of a model's queue and workers."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..queue.entries import arrival_ms
+from ..queue.heartbeat import Heartbeat
+from ..transport.resp import as_dict
+
+
+@dataclass(frozen=True)
+class WorkerStatus(Heartbeat):
+    """A live worker, as of its last heartbeat."""
+
+    name: str
+    seen_at: int
+
+
+@dataclass(frozen=True)
+class Status:
+    """One model at one moment, `at`, in ms on Redis's clock."""
+
+    model: str
+    at: int
+    backlog: int  # Unanswered requests of both priorities.
+    backlog_low: int  # Those of them that have low priority.
+    queued: int  # Those that no worker holds.
+    running: int  # Those that a worker holds.
+    oldest_queued_ms: int | None  # How long the oldest queued request has waited.
+    dead: int
+    counters: Mapping[str, int]
+    workers: tuple[WorkerStatus, ...]
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Rates between two readings. Means cover that time too, or all time if nothing ran in it."""
+
+    done_per_second: float
+    failed_per_second: float
+    batch_rows: float | None
+    batch_fill: float | None  # As a share of the workers' --max-batch-size.
+    queued_ms: float | None
+    step_ms: float | None
+
+
+def activity_between(before: Status, after: Status) -> Activity:
+    recent = Counter(after.counters) - Counter(before.counters)
+    seconds = max(after.at - before.at, 1) / 1000
+    counts = recent if recent["steps"] else Counter(after.counters)
+    steps, started = counts["steps"], counts["started"]
+    limit = max((worker.max_batch_size for worker in after.workers), default=0)
+    return Activity(
+        done_per_second=recent["done"] / seconds,
+        failed_per_second=recent["failed"] / seconds,
+        batch_rows=counts["rows"] / steps if steps else None,
+        batch_fill=counts["rows"] / steps / limit if steps and limit else None,
+        queued_ms=counts["queued_ms"] / started if started else None,
+        step_ms=counts["step_us"] / steps / 1000 if steps else None,
+    )
+
+
+def parse_status(model: str, reply: list[Any]) -> Status:
+    now, workers, stats, dead, *streams = reply
+    lengths, held, oldest = zip(*streams, strict=True)
+    ages = [max(0, now - arrival_ms(entry_id.decode())) for entry_id in oldest if entry_id]
+    seen = [_parse_worker(name, text) for name, text in sorted(as_dict(workers).items())]
+    return Status(
+        model=model,
+        at=now,
+        backlog=sum(lengths),
+        backlog_low=lengths[1],
+        queued=sum(lengths) - sum(held),
+        running=sum(held),
+        oldest_queued_ms=max(ages, default=None),
+        dead=dead,
+        counters={name: int(count) for name, count in as_dict(stats).items()},
+        workers=tuple(worker for worker in seen if now - worker.seen_at <= worker.lease_ms),
+    )
+
+
+def _parse_worker(name: str, text: bytes) -> WorkerStatus:
+    report = {**json.loads(text), "name": name}
+    return WorkerStatus(**{field.name: report[field.name] for field in fields(WorkerStatus)})

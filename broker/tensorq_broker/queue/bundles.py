@@ -1,0 +1,101 @@
+"""Claimed entries, held as columns, so that a worker pays once for many that are alike."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+from ..runs import runs
+from .entries import Entry, Options, parse_entry
+from .keys import Priority, split_names
+
+RawEntry = tuple[bytes, list[bytes]]
+
+
+@dataclass(slots=True)
+class Bundle:
+    """Entries of one stream, oldest first, that differ at most in id, inbox and inputs."""
+
+    priority: Priority
+    options: Options  # Their `reply` is in `replies`.
+    is_json: bool
+    problem: str | None
+    entry_ids: list[str]
+    request_ids: list[str]
+    replies: list[str]  # Empty for a request with no inbox.
+    inputs: list[bytes]
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        options = entry.options
+        terms = (entry.priority, options._replace(reply=None), entry.is_json, entry.problem)
+        return cls(
+            *terms, [entry.entry_id], [entry.request_id], [options.reply or ""], [entry.inputs]
+        )
+
+    def __len__(self) -> int:
+        return len(self.entry_ids)
+
+    def part(self, start: int, stop: int) -> "Bundle":
+        if stop - start == len(self.entry_ids):
+            return self
+        return Bundle(
+            self.priority,
+            self.options,
+            self.is_json,
+            self.problem,
+            self.entry_ids[start:stop],
+            self.request_ids[start:stop],
+            self.replies[start:stop],
+            self.inputs[start:stop],
+        )
+
+    def each(self) -> list["Bundle"]:
+        return [self.part(place, place + 1) for place in range(len(self))]
+
+    def without(self, entry_ids: Container[str]) -> list["Bundle"]:
+        kept = [entry_id not in entry_ids for entry_id in self.entry_ids]
+        return [self.part(start, stop) for start, stop in runs(kept) if kept[start]]
+
+    def arrivals(self) -> list[tuple[int, int]]:
+        """Each millisecond in which some arrived, and how many did."""
+        times = "-".join(self.entry_ids).split("-")[::2]
+        return [(int(ms), len(list(same))) for ms, same in groupby(times)]
+
+
+def parse_bundles(raw: Sequence[RawEntry], priority: Priority) -> list[Bundle]:
+    raw_ids, all_fields = zip(*raw, strict=True)
+    bundles = []
+    for first, last in runs(list(map(len, all_fields))):
+        ids, rows = raw_ids[first:last], all_fields[first:last]
+        columns = list(zip(*rows, strict=True))
+        # The SDK writes `id`, `inputs`, the options, and `reply`. This is all but their values.
+        differing = [c for c in (*columns[:3:2], *columns[4:-1]) if c.count(c[0]) < len(c)]
+        for start, stop in runs(list(zip(*differing, strict=True))) or [(0, len(ids))]:
+            run = [column[start:stop] for column in columns]
+            if stop - start > 1 and (bundle := _together(ids[start:stop], run, priority)):
+                bundles.append(bundle)
+            else:
+                bundles += [
+                    Bundle.of(parse_entry(ids[i], rows[i], priority)) for i in range(start, stop)
+                ]
+    return bundles
+
+
+def _together(
+    raw_ids: Sequence[bytes], columns: list[tuple[bytes, ...]], priority: Priority
+) -> Bundle | None:
+    """The first entry's check stands for all, but for their names."""
+    first = [column[0] for column in columns]
+    has_reply = first[-2] == b"reply"
+    if first[:3:2] != [b"id", b"inputs"] or not (has_reply or len(first) == 4):
+        return None
+    bundle = Bundle.of(parse_entry(raw_ids[0], first, priority))
+    request_ids = split_names(columns[1])
+    is_one_client = not has_reply or columns[-1].count(first[-1]) == len(raw_ids)
+    replies = bundle.replies * len(raw_ids) if is_one_client else split_names(columns[-1])
+    if bundle.problem or not request_ids or not replies:
+        return None
+    bundle.entry_ids = b",".join(raw_ids).decode().split(",")
+    bundle.request_ids, bundle.replies, bundle.inputs = request_ids, replies, list(columns[3])
+    return bundle

@@ -1,0 +1,247 @@
+"""A worker's side of one model's queue. Every call is safe to repeat after a lost reply."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+from ..errors import MemoryFull, MissingGroup, Refused, printable
+from ..runs import runs
+from ..transport.link import Link
+from ..transport.resp import Argument, Names
+from ..transport.server_facts import server_facts
+from ..wire import signatures
+from . import scripts
+from .bundles import Bundle, parse_bundles
+from .entries import arrival_ms, stream_order
+from .heartbeat import Heartbeat
+from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
+from .producer import Producer
+from .records import ErrorCode
+
+T = TypeVar("T")
+Verdict = Literal["not_owned", "taken", "expired", "spent"]
+Kind = Literal["outputs", "outputs_json"] | ErrorCode
+
+# The idle time of entries that were handed back: longer than any lease.
+HANDED_BACK_MS = 30 * 86_400_000
+# An entry that has outlived this many workers may be what kills them, though it never started.
+_SUSPECT_DELIVERIES = 2
+# Outputs up to this size ride along with their wake-up, which saves the client a round trip.
+_MAX_RIDING_BYTES = 2**16
+
+
+class Outcome(NamedTuple):
+    bundle: Bundle
+    kind: Kind
+    values: list[bytes]  # Each request's outputs, or its error's message.
+
+    @classmethod
+    def failure(cls, bundle: Bundle, code: ErrorCode, cause: Exception | str) -> Self:
+        # It may quote a request, and is read in terminals.
+        message = printable(str(cause)[:1000] or type(cause).__name__)
+        return cls(bundle, code, [message.encode()] * len(bundle))
+
+
+class Run(NamedTuple):
+    """What the requests of one settle have in common. All zero for those that never started."""
+
+    version: int = 0
+    attempt: int = 0
+    started_at: int = 0
+    batch_rows: int = 0
+
+
+class Reclaimed(NamedTuple):
+    unstarted: list[Bundle]
+    suspects: list[tuple[Bundle, int]]  # One request each, and the attempts that it has had.
+    mean_entry_bytes: int  # Of the head of the stream; 0 if unknown.
+
+
+@dataclass
+class _Group:
+    """Requests that settle alike, and wake one inbox."""
+
+    entry_ids: list[str] = field(default_factory=list)
+    request_ids: list[str] = field(default_factory=list)
+    values: list[bytes] = field(default_factory=list)
+
+
+class Consumer:
+    """`start` and `settle` take bundles of one priority."""
+
+    def __init__(self, link: Link, keys: Keys, name: str, result_ttl_ms: int) -> None:
+        self.keys = keys
+        self.name = name
+        self._link = link
+        self._result_ttl_ms = result_ttl_ms
+        self._signatures = "{}"
+        self._is_published = False
+        self._clock_offset = time.time() - time.monotonic()  # Until the first heartbeat.
+
+    def now(self) -> float:
+        """Seconds on Redis's clock."""
+        return time.monotonic() + self._clock_offset
+
+    def redis_ms(self, local: float) -> int:
+        """A time of this process's monotonic clock, on Redis's."""
+        return round((local + self._clock_offset) * 1000)
+
+    def join(self, served: Mapping[str, signatures.Signature]) -> None:
+        self._signatures, self._is_published = signatures.dumps(served), False
+        self._rejoin()
+
+    def heartbeat(self, report: Heartbeat) -> None:
+        keys = [self.keys.streams["normal"], self.keys.workers, self.keys.model]
+        arguments: list[Argument] = [self.name, report.lease_ms, json.dumps(asdict(report))]
+        sent = time.monotonic()
+        (seconds, micros), is_joined = self._link.run(scripts.HEARTBEAT, keys, arguments)
+        # Redis read its clock between our two readings. Move the offset only as far as that shows.
+        redis_time = int(seconds) + int(micros) / 1e6
+        earliest, latest = redis_time - time.monotonic(), redis_time - sent
+        self._clock_offset = min(max(self._clock_offset, earliest), latest)
+        if not (is_joined and self._is_published):
+            self._rejoin()
+
+    def leave(self) -> int:
+        """Hand back whatever is left. Returns how much that was."""
+        count = sum(self._hand_back(priority, "leaving") for priority in PRIORITIES)
+        self._link.call(self.keys.workers, "HDEL", self.keys.workers, self.name)
+        return count
+
+    def server_uptime(self) -> float:
+        return float(server_facts(self._link, self.keys.model).get("uptime_in_seconds", "inf"))
+
+    def backlog(self) -> int:
+        return sum(self._link.call(key, "XLEN", key) for key in self.keys.streams.values())
+
+    def claim(self, priority: Priority, count: int, block_ms: int | None) -> list[Bundle]:
+        stream = self.keys.streams[priority]
+        block: tuple[Argument, ...] = () if block_ms is None else ("BLOCK", block_ms)
+        command = ("XREADGROUP", "GROUP", GROUP, self.name, "COUNT", count, *block)
+        try:
+            reply = self._link.call_blocking(stream, *command, "STREAMS", stream, ">")
+        except MissingGroup:
+            self._rejoin()
+            return []
+        return parse_bundles(reply[0][1], priority) if reply else []
+
+    def reclaim(
+        self, priority: Priority, min_idle_ms: int, count: int, max_bytes: int, not_after: float
+    ) -> Reclaimed:
+        keys = [self.keys.streams[priority], self.keys.stats]
+        arguments = (self.name, min_idle_ms, count, max_bytes, self.redis_ms(not_after))
+        mean_bytes, *taken = self._run(scripts.RECLAIM, keys, arguments)
+        if not taken:
+            return Reclaimed([], [], mean_bytes)
+        bundles = parse_bundles([(raw, fields) for raw, fields, _ in taken], priority)
+        singles = [one for bundle in bundles for one in bundle.each()]
+        records = Producer(self._link, self.keys).look([one.request_ids[0] for one in singles])
+        suspects = []
+        for one, record, (*_, deliveries) in zip(singles, records, taken, strict=True):
+            attempts = record.attempts if record and [record.entry] == one.entry_ids else 0
+            if attempts or deliveries >= _SUSPECT_DELIVERIES:
+                suspects.append((one, attempts))
+        suspected = {one.entry_ids[0] for one, _ in suspects}
+        unstarted = [part for bundle in bundles for part in bundle.without(suspected)]
+        return Reclaimed(unstarted, suspects, mean_bytes)
+
+    def renew(self, priority: Priority, entry_ids: list[str]) -> None:
+        self._run(scripts.RENEW, [self.keys.streams[priority]], [self.name, Names(entry_ids)])
+
+    def hand_back(self, keep: Mapping[Priority, Collection[str]]) -> int:
+        """Give up every entry that this worker owns, but those in `keep`."""
+        return sum(self._hand_back(each, "staying", *keep.get(each, ())) for each in PRIORITIES)
+
+    def start(
+        self, bundles: Sequence[Bundle], version: int, max_attempts: int, attempt: int
+    ) -> tuple[int, dict[str, Verdict]]:
+        """Returns Redis's time, and by entry id the verdicts on those that may not run."""
+        expiries = {
+            entry: arrival_ms(entry) + bundle.options.expires_in_ms
+            for bundle in bundles
+            if bundle.options.expires_in_ms is not None
+            for entry in bundle.entry_ids
+        }
+        records = self.keys.records(_joined([bundle.request_ids for bundle in bundles]))
+        keys = (self.keys.streams[bundles[0].priority], records)
+        arguments = [*self._scope(bundles), version, max_attempts, attempt]
+        arguments.append(json.dumps(expiries) if expiries else "{}")
+        arguments.append(Names(_joined([bundle.entry_ids for bundle in bundles])))
+        now, *refusals = self._run(scripts.START, keys, arguments)
+        return now, {entry.decode(): verdict.decode() for entry, verdict in refusals}
+
+    def settle(
+        self, outcomes: Sequence[Outcome], run: Run, counters: Mapping[str, int]
+    ) -> set[str]:
+        """Returns the entries whose outcome was not this worker's to write."""
+        bundles, grouped = [outcome.bundle for outcome in outcomes], self._grouped(outcomes)
+        request_ids = _joined([group.request_ids for group in grouped.values()])
+        keys: list[Argument] = [self.keys.streams[bundles[0].priority], self.keys.stats]
+        keys += (self.keys.dead, self.keys.records(request_ids))
+        arguments = [*self._scope(bundles), run.version, run.batch_rows, run.started_at]
+        arguments += (json.dumps(counters), len(request_ids))
+        arguments.append(Names(_joined([group.entry_ids for group in grouped.values()])))
+        arguments.append(_joined([group.values for group in grouped.values()]))
+        for (reply, ttl_ms, kind), group in grouped.items():
+            sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
+            rides = kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES
+            arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if rides else "")
+            if reply:
+                keys.append(self.keys.inbox(reply))
+        return {entry.decode() for entry in self._run(scripts.SETTLE, keys, arguments)}
+
+    def _grouped(self, outcomes: Sequence[Outcome]) -> dict[tuple[str, int, Kind], _Group]:
+        grouped: dict[tuple[str, int, Kind], _Group] = defaultdict(_Group)
+        for bundle, kind, values in outcomes:
+            ttl_ms = bundle.options.result_ttl_ms or self._result_ttl_ms
+            for start, stop in runs(bundle.replies):
+                group = grouped[bundle.replies[start], ttl_ms, kind]
+                group.entry_ids += bundle.entry_ids[start:stop]
+                group.request_ids += bundle.request_ids[start:stop]
+                group.values += values[start:stop]
+        return grouped
+
+    def _hand_back(self, priority: Priority, *arguments: str) -> int:
+        keys = [self.keys.streams[priority]]
+        return int(self._run(scripts.HAND_BACK, keys, [self.name, HANDED_BACK_MS, *arguments]))
+
+    def _scope(self, bundles: Sequence[Bundle]) -> list[Argument]:
+        ends = [bundle.entry_ids[end] for bundle in bundles for end in (0, -1)]
+        if len(bundles) > 1:
+            ends.sort(key=stream_order)
+        return [self.name, bundles[0].priority, ends[0], ends[-1]]
+
+    def _run(
+        self, script: scripts.Script, keys: Sequence[Argument], arguments: Sequence[Argument]
+    ) -> Any:
+        try:
+            return self._link.run(script, keys, arguments)
+        except MissingGroup:
+            self._rejoin()
+            return self._link.run(script, keys, arguments)
+
+    def _rejoin(self) -> None:
+        keys = [*self.keys.streams.values(), self.keys.model]
+        stored = self._link.run(scripts.JOIN, keys, [FORMAT, self._signatures, self._result_ttl_ms])
+        if int(stored) != FORMAT:
+            raise Refused(
+                f"{self.keys.model} is in format {int(stored)}, and this release reads format "
+                f"{FORMAT}; upgrade tensorq"
+            )
+        self._is_published = False
+        with suppress(MemoryFull):  # Draining matters more; the next heartbeat tries again.
+            self._link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
+            self._is_published = True
+
+
+def _listed(numbers: list[int]) -> str:
+    return "".join([f",{numbers[start]}" * (stop - start) for start, stop in runs(numbers)])[1:]
+
+
+def _joined(lists: list[list[T]]) -> list[T]:
+    return lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))

@@ -1,0 +1,118 @@
+"""A request as it stands in a stream: its fields, written and read."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..errors import Malformed, brief
+from .keys import Priority, checked_name, is_name
+
+MAX_DURATION_MS = 10 * 365 * 86_400_000
+_MAX_OPTION_BYTES = 65_536
+
+
+class Options(NamedTuple):
+    """An entry's optional fields, under their names in the format."""
+
+    signature: str | None = None
+    outputs: tuple[str, ...] | None = None
+    expires_in_ms: int | None = None
+    result_ttl_ms: int | None = None
+    reply: str | None = None
+
+    def as_fields(self) -> list[str]:
+        fields: list[str] = []
+        for name, value in self._asdict().items():
+            if value is not None:
+                fields += (name, ",".join(value) if isinstance(value, tuple) else str(value))
+        return fields
+
+
+class Entry(NamedTuple):
+    entry_id: str
+    priority: Priority
+    request_id: str
+    inputs: bytes
+    is_json: bool
+    options: Options
+    problem: str | None  # Why the fields do not make a request.
+
+
+_OPTION_FIELDS = frozenset(name.encode() for name in Options._fields)
+
+
+def arrival_ms(entry_id: str) -> int:
+    return int(entry_id.partition("-")[0])
+
+
+def stream_order(entry_id: str) -> list[int]:
+    return list(map(int, entry_id.split("-")))
+
+
+def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> Entry:
+    """Never raises: a faulty entry still needs its id and inbox, to be told what is wrong."""
+    entry_id = request_id = raw_id.decode()
+    fields = dict(zip(raw_fields[::2], raw_fields[1::2], strict=True))
+    repeats = 2 * len(fields) != len(raw_fields)
+    inputs, inputs_json = fields.pop(b"inputs", None), fields.pop(b"inputs_json", None)
+    problem = None
+    try:
+        if b"id" in fields:
+            request_id = checked_name("id", fields.pop(b"id").decode(errors="replace"))
+        if not fields.keys() <= _OPTION_FIELDS:
+            fields = {name: value for name, value in fields.items() if not name.startswith(b"x-")}
+        options = _parse_options(tuple(fields.items()))
+        if repeats:
+            raise Malformed("a field stands twice in the entry")
+        if (inputs is None) == (inputs_json is None):
+            raise Malformed("an entry needs exactly one of the fields inputs and inputs_json")
+    except Malformed as error:
+        problem, options = str(error), _salvage_options(fields)
+    return Entry(
+        entry_id,
+        priority,
+        request_id,
+        inputs or inputs_json or b"",
+        inputs is None,
+        options,
+        problem,
+    )
+
+
+@lru_cache(maxsize=256)
+def _parse_options(fields: tuple[tuple[bytes, bytes], ...]) -> Options:
+    text = {}
+    for name, value in fields:
+        if name not in _OPTION_FIELDS:
+            raise Malformed(f"unknown field {brief(name)}; a field of your own must start with x-")
+        if len(value) > _MAX_OPTION_BYTES:
+            raise Malformed(f"{name.decode()} is over the limit of {_MAX_OPTION_BYTES} bytes")
+        text[name.decode()] = value.decode(errors="replace")
+    return Options(
+        signature=text.get("signature"),
+        outputs=tuple(text["outputs"].split(",")) if "outputs" in text else None,
+        expires_in_ms=_milliseconds(text, "expires_in_ms", least=0),
+        result_ttl_ms=_milliseconds(text, "result_ttl_ms", least=1),
+        reply=checked_name("reply", text["reply"]) if "reply" in text else None,
+    )
+
+
+def _salvage_options(fields: dict[bytes, bytes]) -> Options:
+    reply = fields.get(b"reply", b"").decode(errors="replace")
+    ttl = _whole_number(fields.get(b"result_ttl_ms", b"").decode(errors="replace"))
+    return Options(result_ttl_ms=ttl or None, reply=reply if is_name(reply) else None)
+
+
+def _milliseconds(text: dict[str, str], name: str, least: int) -> int | None:
+    if name not in text:
+        return None
+    value = _whole_number(text[name])
+    if value is None or value < least:
+        raise Malformed(
+            f"{name} is {brief(text[name])}; use a whole number from {least} to {MAX_DURATION_MS}"
+        )
+    return value
+
+
+def _whole_number(text: str) -> int | None:
+    valid = text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= MAX_DURATION_MS
+    return int(text) if valid else None

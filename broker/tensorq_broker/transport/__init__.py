@@ -1,0 +1,1 @@
+"""Reaching Redis: its address, its topology, and one command at a time."""

@@ -1,0 +1,59 @@
+"""A command as Redis's protocol has it. A batch's arguments are packed a run at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import hiredis
+
+from ..runs import runs
+
+
+class Names(NamedTuple):
+    """One argument for each name, with `prefix` before it. Both are ASCII."""
+
+    names: Sequence[str]
+    prefix: str = ""
+
+
+# A list stands for one argument for each of its items.
+Argument = bytes | str | int | list[bytes] | Names
+_MANY = (list, Names)
+
+
+def count(arguments: Sequence[Argument]) -> int:
+    more = [
+        len(a.names if isinstance(a, Names) else a) - 1 for a in arguments if isinstance(a, _MANY)
+    ]
+    return len(arguments) + sum(more)
+
+
+def pack(command: Sequence[Argument]) -> bytes:
+    parts, start = [b"*%d\r\n" % count(command)], 0
+    for place, each in enumerate(command):
+        if isinstance(each, _MANY):
+            parts += (_pack_plain(command[start:place]), *_pack_runs(each))
+            start = place + 1
+    return b"".join([*parts, _pack_plain(command[start:])])
+
+
+def _pack_plain(arguments: Sequence[Any]) -> bytes:
+    return hiredis.pack_command(tuple(arguments)).partition(b"\r\n")[2] if arguments else b""
+
+
+def _pack_runs(many: Names | list[bytes]) -> Iterator[bytes]:
+    """Neighbours of one length have the same header, so one `join` packs them all."""
+    if isinstance(many, Names):
+        names, prefix = many
+        for start, stop in runs(list(map(len, names))):
+            text = f"${len(prefix) + len(names[start])}\r\n{prefix}"
+            yield (text + f"\r\n{text}".join(names[start:stop]) + "\r\n").encode("ascii")
+    else:
+        for start, stop in runs(list(map(len, many))):
+            header = b"$%d\r\n" % len(many[start])
+            yield from (header, (b"\r\n" + header).join(many[start:stop]), b"\r\n")
+
+
+def as_dict(flat: list[Any]) -> dict[str, Any]:
+    """Redis's flat list of names and values, as a dict."""
+    pairs = zip(flat[::2], flat[1::2], strict=True)
+    return {name.decode(errors="replace"): value for name, value in pairs}

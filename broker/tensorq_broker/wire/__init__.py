@@ -1,0 +1,1 @@
+"""Tensors and signatures, and how they are written as bytes. Nothing here knows Redis."""

@@ -1,0 +1,203 @@
+"""Tensors to msgpack and back. Whatever the bytes, decoding gives tensors or `Malformed`."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from ..errors import Malformed, brief
+from .layouts import known_layout, remember_layout
+from .tensors import (
+    BARE,
+    DTYPE_NAMES,
+    DTYPES,
+    MAX_RANK,
+    Array,
+    Ragged,
+    Tensor,
+    Tensors,
+    as_tensors,
+    copied,
+)
+
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_TENSORS = 4096
+# An empty tensor costs no bytes however long its other axes are, so they have their own limit.
+_MAX_EMPTY_EXTENT = 2**24
+_NUMERIC = frozenset(dtype for dtype in DTYPES.values() if not dtype.hasobject)
+_FIELDS = frozenset({"dtype", "shape", "data", "row_splits"})
+
+
+def encode(tensors: Mapping[str, Tensor]) -> bytes:
+    """Pack tensors whose dtypes are the format's, as `as_tensors` returns them."""
+    parts = [] if BARE in tensors else [_map_header(len(tensors))]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Ragged) or tensor.dtype.hasobject:
+            parts += (_key(name), msgpack.packb(_as_map(tensor)))
+        else:
+            parts += (_dense_header(name, tensor.dtype, tensor.shape), tensor.tobytes())
+    return b"".join(parts)
+
+
+def encode_inputs(inputs: object) -> bytes:
+    """Pack whatever a caller may pass as inputs."""
+    if type(inputs) is np.ndarray and (header := _bare_header(inputs.dtype, inputs.shape)):
+        return header + inputs.tobytes()
+    return encode(as_tensors(inputs))
+
+
+def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> list[bytes] | None:
+    """Cut named tensors into equal parts along axis 0, and `encode` each part, in a few copies.
+
+    With `drop_axis`, each part is one row, without that axis. `None` unless all are dense numbers.
+    """
+    columns = [_repeated(_map_header(len(tensors)), parts)]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Ragged) or tensor.dtype.hasobject:
+            return None
+        shape = tensor.shape[1:] if drop_axis else (len(tensor) // parts, *tensor.shape[1:])
+        data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+        columns += (
+            _repeated(_dense_header(name, tensor.dtype, shape), parts),
+            data.reshape(parts, len(data) // parts),
+        )
+    table = np.concatenate(columns, axis=1)
+    encoded: list[bytes] = table.view(f"V{table.shape[1]}").ravel().tolist()
+    return encoded
+
+
+def decode(payload: bytes) -> Tensors:
+    """Unpack tensors. The arrays may be read-only views of the payload."""
+    if layout := known_layout(payload):
+        return {**layout.read(payload)}
+    try:
+        document = msgpack.unpackb(payload, max_map_len=MAX_TENSORS)
+    except (ValueError, TypeError, OverflowError) as error:
+        cause = "nested too deeply" if isinstance(error, msgpack.StackError) else str(error)
+        raise Malformed(f"not valid msgpack: {cause or 'unknown type byte'}") from None
+    if not isinstance(document, dict):
+        raise Malformed("expected a msgpack map from name to tensor, or one tensor")
+    if isinstance(document.get("dtype"), str):
+        document = {BARE: document}
+    tensors = {}
+    for name, fields in document.items():
+        try:
+            if not isinstance(name, str):
+                raise Malformed("its name must be a msgpack str")
+            tensors[name] = _from_map(fields)
+        except Malformed as error:
+            raise Malformed(f"tensor {brief(name)}: {error}" if name else str(error)) from None
+    _remember(payload, tensors)
+    return tensors
+
+
+def decode_joined(joined: bytes, sizes: Sequence[int]) -> list[Tensors]:
+    """Unpack payloads that stand end to end, into arrays that are writable and own their memory."""
+    is_even = sizes.count(sizes[0]) == len(sizes) > 1 and sum(sizes) == len(joined)
+    layout = known_layout(joined[: sizes[0]]) if is_even else None
+    if not (layout and (stacked := layout.stack(joined))):
+        spans = pairwise(accumulate(sizes, initial=0))
+        return [copied(decode(joined[start:stop])) for start, stop in spans]
+    (name, stack), *others = stacked.items()
+    decoded: list[Tensors] = [{name: row} for row in _rows(stack)]
+    for name, stack in others:
+        for tensors, row in zip(decoded, _rows(stack), strict=True):
+            tensors[name] = row
+    return decoded
+
+
+def _rows(stack: Array) -> Iterator[Array]:
+    # The rows of a flat array come as scalars, which only the slower `np.array` makes arrays of.
+    return map(np.ndarray.copy if stack.ndim > 1 else np.array, stack)
+
+
+def _remember(payload: bytes, tensors: Tensors) -> None:
+    # Text has no fixed place, and a bool must be made 0 or 1.
+    dense = [t for t in tensors.values() if not isinstance(t, Ragged) and t.dtype.kind not in "Ob"]
+    if dense and len(dense) == len(tensors) and max(map(len, tensors)) <= 256:
+        headers = [_dense_header(n, t.dtype, t.shape) for n, t in zip(tensors, dense, strict=True)]
+        if BARE not in tensors:
+            headers[0] = _map_header(len(tensors)) + headers[0]
+        remember_layout(payload, tensors, headers)
+
+
+def _repeated(header: bytes, times: int) -> Array:
+    return np.frombuffer(header * times, np.uint8).reshape(times, -1)
+
+
+@lru_cache(maxsize=64)
+def _map_header(size: int) -> bytes:
+    return bytes(msgpack.Packer().pack_map_header(size))
+
+
+def _key(name: str) -> bytes:
+    return b"" if name == BARE else bytes(msgpack.packb(name))
+
+
+@lru_cache(maxsize=1024)
+def _dense_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """Everything that comes before a dense tensor's raw bytes."""
+    empty = bytes(msgpack.packb({"dtype": DTYPE_NAMES[dtype], "shape": shape, "data": b""}))
+    size = math.prod(shape) * dtype.itemsize
+    marker, width = (b"\xc4", 1) if size < 2**8 else (b"\xc5", 2) if size < 2**16 else (b"\xc6", 4)
+    if size >= 2**32:
+        raise Malformed(f"a tensor of {size:,} bytes is over msgpack's limit of 4 GiB")
+    return _key(name) + empty.removesuffix(b"\xc4\x00") + marker + size.to_bytes(width)
+
+
+@lru_cache(maxsize=256)
+def _bare_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    return _dense_header(BARE, dtype, shape) if dtype in _NUMERIC else None
+
+
+def _as_map(tensor: Tensor) -> dict[str, object]:
+    if isinstance(tensor, Ragged):
+        return {**_as_map(tensor.values), "row_splits": tensor.row_splits.tolist()}
+    data = tensor.ravel().tolist() if tensor.dtype.hasobject else tensor.tobytes()
+    return {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data": data}
+
+
+def _from_map(fields: object) -> Tensor:
+    if not isinstance(fields, dict) or not _FIELDS - {"row_splits"} <= fields.keys() <= _FIELDS:
+        raise Malformed("a tensor is a map of dtype, shape, data and, if ragged, row_splits")
+    dtype, shape = fields["dtype"], fields["shape"]
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        raise Malformed(f"dtype must be one of {', '.join(DTYPES)}")
+    if not _is_counts(shape) or len(shape) > MAX_RANK:
+        raise Malformed(f"shape must be a list of at most {MAX_RANK} integers, none negative")
+    if 0 in shape and math.prod(filter(None, shape)) > _MAX_EMPTY_EXTENT:
+        raise Malformed(f"shape {shape} is too large for an empty tensor")
+    read = _read_text if dtype == "bytes" else _read_numbers
+    values = read(fields["data"], dtype, shape).reshape(shape)
+    if "row_splits" not in fields:
+        return values
+    if not _is_counts(fields["row_splits"]):
+        raise Malformed("row_splits must be a list of integers, none negative")
+    return Ragged(values, fields["row_splits"])
+
+
+def _is_counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
+
+
+def _read_numbers(data: object, dtype: str, shape: list[int]) -> Array:
+    size = math.prod(shape) * DTYPES[dtype].itemsize
+    if not isinstance(data, bytes):
+        raise Malformed(f"the data of a {dtype} tensor must be msgpack bin")
+    if len(data) != size:
+        raise Malformed(f"{dtype} of shape {shape} takes {size} bytes, but data has {len(data)}")
+    if dtype == "bool":
+        return np.frombuffer(data, np.uint8).astype(bool)
+    return np.frombuffer(data, DTYPES[dtype])
+
+
+def _read_text(data: object, dtype: str, shape: list[int]) -> Array:
+    if not isinstance(data, list) or not all(isinstance(item, bytes | str) for item in data):
+        raise Malformed(f"the data of a {dtype} tensor must be a flat array of bin or str")
+    if len(data) != math.prod(shape):
+        raise Malformed(f"shape {shape} takes {math.prod(shape)} items, but data has {len(data)}")
+    return np.array([item.encode() if isinstance(item, str) else item for item in data], object)

@@ -1,0 +1,77 @@
+"""Checking a call's arguments, and turning them into an entry's options."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.queue.entries import MAX_DURATION_MS, Options
+from tensorq_broker.queue.keys import PRIORITIES, Priority, checked_name
+from tensorq_broker.queue.producer import pack_terms
+
+from .._errors import InvalidInput
+
+
+def check_limits(timeout: float | None, max_in_flight: int = 1) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidInput(
+            f"timeout is {timeout}; use seconds, 0 to poll, or None to wait for ever"
+        )
+    if max_in_flight < 1:
+        raise InvalidInput(f"max_in_flight is {max_in_flight}; it must be at least 1")
+
+
+def valid_name(what: str, name: str) -> str:
+    try:
+        return checked_name(what, name)
+    except Malformed as error:
+        raise InvalidInput(str(error)) from None
+
+
+def output_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:
+    if outputs is None:
+        return None
+    names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    if not names or not all(isinstance(name, str) and "," not in name for name in names):
+        raise InvalidInput(f"outputs is {brief(outputs)}; use a list of names without commas")
+    return names
+
+
+def options_of(
+    inbox: str,
+    signature: str | None,
+    outputs: tuple[str, ...] | None,
+    priority: Priority,
+    expires_in: float | None,
+    result_ttl: float | None,
+) -> Options:
+    if priority not in PRIORITIES:
+        raise InvalidInput(f"priority is {brief(priority)}; use 'normal' or 'low'")
+    expires_in_ms = _milliseconds("expires_in", expires_in, least=0)
+    return Options(
+        signature, outputs, expires_in_ms, _milliseconds("result_ttl", result_ttl, 1), inbox
+    )
+
+
+@lru_cache(maxsize=256)
+def terms_of(
+    inbox: str,
+    signature: str | None,
+    outputs: tuple[str, ...] | None,
+    priority: Priority,
+    expires_in: float | None,
+    result_ttl: float | None,
+) -> bytes:
+    return pack_terms(
+        options_of(inbox, signature, outputs, priority, expires_in, result_ttl), priority
+    )
+
+
+def _milliseconds(name: str, seconds: float | None, least: int) -> int | None:
+    if seconds is None:
+        return None
+    if not isinstance(seconds, int | float) or not least <= seconds * 1000 <= MAX_DURATION_MS:
+        raise InvalidInput(
+            f"{name} is {brief(seconds)}; use seconds, from {least / 1000} to ten years"
+        )
+    return math.ceil(seconds * 1000)

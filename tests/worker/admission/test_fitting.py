@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+
+from tensorq import Ragged
+from tensorq_broker.errors import Malformed
+from tensorq_broker.wire import codec
+from tensorq_broker.wire.casting import cast
+from tensorq_broker.wire.tensors import as_array
+from tensorq_worker.model.protocol import LoadError
+from tests.support.models import Function, spec, version_of
+
+
+def endpoint(inputs, **settings):
+    return version_of(Function(inputs=inputs), warm_up=False, **settings).endpoint(None)
+
+
+def fit(inputs, given, **settings):
+    return endpoint(inputs, **settings).fitter.fit_payload(codec.encode_inputs(given))
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        (0.1, "float16"),
+        (np.inf, "float32"),
+        (3.0, "uint8"),
+        (2**24, "float32"),
+        (1, "bool"),
+        (True, "int8"),
+        ([], "bytes"),
+    ],
+)
+def test_a_cast_that_keeps_the_meaning_is_made(given, dtype):
+    converted = cast("x", as_array(given), dtype)
+    assert converted.dtype == ("O" if dtype == "bytes" else dtype)
+    np.testing.assert_allclose(converted.astype(float), given, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        (1e39, "float32"),
+        (1.5, "int32"),
+        (np.nan, "int32"),
+        (256, "uint8"),
+        (-1, "uint64"),
+        (np.uint64(2**63), "int64"),
+        (2.0**63, "int64"),
+        (2**24 + 1, "float32"),
+        (2**53 + 1, "float64"),
+        (2, "bool"),
+        (1j, "float32"),
+        ("1", "int32"),
+        (1, "bytes"),
+    ],
+)
+def test_a_cast_that_would_change_it_is_refused(given, dtype):
+    with pytest.raises(Malformed, match=dtype):
+        cast("x", as_array(given), dtype)
+
+
+def test_a_request_without_the_first_axis_is_one_row_only_if_every_input_lacks_it():
+    specs = {"a": spec(None, 2), "b": spec(None)}
+    inputs, form = fit(specs, {"a": [1, 2], "b": 3})
+    assert (inputs["a"].shape, inputs["b"].shape, form.is_one_row) == ((1, 2), (1,), True)
+    with pytest.raises(Malformed, match=r"'a' has shape \(2\); m takes float32 \(\?, 2\)"):
+        fit(specs, {"a": [1, 2], "b": [3]})
+
+
+def test_rows_that_cost_no_bytes_are_limited():
+    with pytest.raises(Malformed, match="empty rows"):
+        fit({"x": spec(None, None)}, np.zeros((2**24, 0), np.float32))
+
+
+def test_inputs_that_disagree_on_rows_run_whole():
+    assert fit({"a": spec(None), "b": spec(None)}, {"a": [1, 2], "b": [3]})[1].shapes is None
+
+
+@pytest.mark.parametrize("given", [[1], {"a": [1]}, {"a": [1], "b": [1], "c": [1]}])
+def test_wrong_names_are_told_the_right_ones(given):
+    with pytest.raises(Malformed, match=r"m takes \['a', 'b'\]"):
+        fit({"a": spec(None), "b": spec(None)}, given)
+
+
+def test_even_rows_will_do_for_a_ragged_input_but_not_the_reverse():
+    inputs, _ = fit({"x": spec(None, None, ragged=True)}, [[1, 2], [3, 4]])
+    assert inputs["x"].row_splits.tolist() == [0, 2, 4]
+    with pytest.raises(Malformed, match="rows of different lengths"):
+        fit({"x": spec(None, None)}, Ragged([1, 2, 3], [0, 1, 3]))
+
+
+@pytest.mark.parametrize(("length", "multiple", "padded"), [(None, 1, 3), (None, 4, 4), (5, 1, 5)])
+def test_padding_fills_up_to_a_common_length(length, multiple, padded):
+    specs = {"ids": spec(None, length, dtype="int32"), "mask": spec(None, length, dtype="bool")}
+    target = endpoint(specs, pad={"ids": 9}, mask="mask", pad_multiple=multiple)
+    fitted = [target.fitter.fit({"": np.array(ids)}) for ids in ([1], [1, 2, 3])]
+    assert fitted[0][1].shapes == fitted[1][1].shapes
+    short, _ = target.padding.pad([inputs for inputs, _ in fitted])
+    assert short["ids"].tolist() == [[1] + [9] * (padded - 1)]
+    assert short["mask"].tolist() == [[True] + [False] * (padded - 1)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"pad": {"z": 0}}, {"pad": {"x": "a"}}, {"mask": "z"}, {"pad": {"x": 0}, "trim": ("z",)}],
+)
+def test_padding_that_does_not_fit_the_model_is_refused(settings):
+    with pytest.raises(LoadError, match=r"tensorq\.toml"):
+        endpoint({"x": spec(None, None)}, **settings)

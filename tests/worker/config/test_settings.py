@@ -1,0 +1,71 @@
+import pytest
+
+from tensorq_worker.config.settings import (
+    SettingError,
+    Settings,
+    parse_config,
+    parse_setting,
+    resolve,
+)
+
+
+def test_the_defaults_are_the_documented_ones():
+    s = Settings()
+    assert (s.max_batch_size, s.batch_timeout, s.batching, s.concurrency, s.devices) == (
+        64,
+        None,
+        "auto",
+        1,
+        (),
+    )
+    assert (s.lease, s.max_attempts, s.step_timeout, s.grace, s.result_ttl) == (
+        15,
+        3,
+        300,
+        25,
+        3600,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("lease", "15"),
+        ("lease", "1ms"),
+        ("max_batch_size", "0"),
+        ("max_batch_size", 1.5),
+        ("devices", "gpu:0,cpu:0"),
+        ("xla", "maybe"),
+    ],
+)
+def test_a_bad_value_is_told_what_would_work(name, text):
+    with pytest.raises(SettingError, match=r"here is .*; it must be "):
+        parse_setting(name, text, "here")
+
+
+def test_a_file_saved_on_windows_reads_the_same():
+    assert parse_config(b'\xef\xbb\xbflease = "2 S"\r\n\r\nxla = true\r\n', "f") == {
+        "lease": 2,
+        "xla": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"Max-Batch-Size = 1", "did you mean max_batch_size"),
+        (b"a = ", "not valid TOML"),
+        ("xla = true".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused(text, cause):
+    with pytest.raises(SettingError, match=cause):
+        parse_config(text, "f")
+
+
+def test_flags_beat_files_and_process_settings_must_agree():
+    configs = {"a": {"max_batch_size": 2, "concurrency": 2, "threads": 1}, "b": {}}
+    a, b = resolve({"concurrency": 3}, configs).values()
+    assert (a.max_batch_size, b.max_batch_size, a.concurrency, b.threads) == (2, 64, 3, 1)
+    with pytest.raises(SettingError, match="disagree on threads"):
+        resolve({}, configs | {"b": {"threads": 2}})

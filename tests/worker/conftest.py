@@ -1,0 +1,43 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tensorq_worker.config.settings import Settings
+from tensorq_worker.loading.sources import Source
+from tensorq_worker.loading.versions import VersionLoader
+from tests.support.models import serving
+
+
+@pytest.fixture
+def export(tf, tmp_path):
+    """Save `function`, or a dict of them, with the given input specs."""
+
+    def export(function, *specs, module=None, path=None):
+        path = path or tmp_path / "m"
+        named = function if isinstance(function, dict) else {"serving_default": function}
+        signatures = {
+            n: tf.function(f, input_signature=specs, autograph=False) for n, f in named.items()
+        }
+        tf.saved_model.save(module or tf.Module(), str(path), signatures=signatures)
+        return path
+
+    return export
+
+
+@pytest.fixture
+def versions(load):
+    def versions(path, replicas=1, **settings):
+        source = Source(str(path))
+        settings = Settings(**source.config() | settings)
+        return VersionLoader(source, "m", settings, lambda path, each: load(path, each, replicas))
+
+    return versions
+
+
+@pytest.fixture
+def serve_path(versions, server, namespace):
+    """Serve a SavedModel as "m", as the command would, but on threads."""
+    with ExitStack() as stack:
+        yield lambda *arguments, **settings: stack.enter_context(
+            serving(server.url, namespace, versions(*arguments, **settings).first())
+        )

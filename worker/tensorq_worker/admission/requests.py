@@ -1,0 +1,103 @@
+"""Requests inside the worker: decoded, checked, and ready for a step."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tensorq_broker.errors import Malformed
+from tensorq_broker.queue.bundles import Bundle
+from tensorq_broker.queue.consumer import Outcome
+from tensorq_broker.queue.entries import arrival_ms
+from tensorq_broker.runs import runs
+from tensorq_broker.wire import json_codec
+from tensorq_broker.wire.tensors import Tensors
+
+from ..model.rows import cut
+from .fitting import Form
+from .served import ServedSignature, Version
+
+
+@dataclass(slots=True, eq=False)
+class Checked:
+    """One request; or several that may merge and have one form, with their rows joined."""
+
+    bundle: Bundle
+    endpoint: ServedSignature
+    inputs: Tensors
+    form: Form  # Of each request.
+    group: Hashable | None  # Jobs of one group may share a step. None runs whole and alone.
+    admitted: float
+    next_row: int = 0  # The rows before it have gone into batches.
+
+    @property
+    def rows(self) -> int:
+        return self.form.rows * len(self.bundle.inputs)
+
+    @property
+    def size(self) -> int:
+        return len(self.bundle.inputs[0]) * len(self.bundle.inputs)
+
+    @property
+    def arrival(self) -> float:
+        """In seconds; never in the future, whatever its entry's id says."""
+        return min(arrival_ms(self.bundle.entry_ids[0]) / 1000, self.admitted)
+
+    def part(self, start: int, stop: int) -> "Checked":
+        """Some of its requests."""
+        if stop - start == len(self.bundle):
+            return self
+        inputs = cut(self.inputs, start * self.form.rows, stop * self.form.rows)
+        bundle = self.bundle.part(start, stop)
+        return Checked(bundle, self.endpoint, inputs, self.form, self.group, self.admitted)
+
+
+def singles_of(jobs: list[Checked]) -> list[Checked]:
+    """A job for each of their requests."""
+    return [job.part(place, place + 1) for job in jobs for place in range(len(job.bundle))]
+
+
+def admit(
+    bundles: list[Bundle], version: Version, now: float
+) -> tuple[list[Checked], list[Outcome]]:
+    """Decode and check requests. Returns the jobs, and the failure of each bad request."""
+    jobs, refusals = [], []
+    for bundle in bundles:
+        for start, stop in runs(list(map(len, bundle.inputs))):
+            of_one_size = bundle.part(start, stop)
+            if stop - start > 1 and (job := _admit_together(of_one_size, version, now)):
+                jobs.append(job)
+                continue
+            for one in of_one_size.each():
+                try:
+                    jobs.append(_admit_alone(one, version, now))
+                except Exception as problem:  # Whatever checking it raises, it is this one's fault.
+                    refusals.append(Outcome.failure(one, "invalid_input", problem))
+    return jobs, refusals
+
+
+def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | None:
+    with suppress(Exception):  # Admitting them alone finds out whose fault it is.
+        first = _admit_alone(bundle.part(0, 1), version, now)
+        shares_steps = first.group is not None and first.rows < version.settings.max_batch_size
+        if shares_steps and (inputs := first.endpoint.fitter.fit_alike(bundle.inputs)):
+            return Checked(bundle, first.endpoint, inputs, first.form, first.group, now)
+    return None
+
+
+def _admit_alone(one: Bundle, version: Version, now: float) -> Checked:
+    if one.problem:
+        raise Malformed(one.problem)
+    (payload,), limit = one.inputs, version.settings.max_request_bytes
+    if len(payload) > limit:
+        raise Malformed(
+            f"the inputs have {len(payload):,} bytes; the limit is --max-request-bytes {limit}"
+        )
+    endpoint = version.endpoint(one.options.signature)
+    if one.options.outputs:
+        endpoint.check_outputs(one.options.outputs)
+    if one.is_json:
+        inputs, form = endpoint.fitter.fit(json_codec.decode(payload), from_json=True)
+    else:
+        inputs, form = endpoint.fitter.fit_payload(payload)
+    merges = endpoint.merging.verdict.merges and form.shapes is not None
+    return Checked(one, endpoint, inputs, form, (endpoint, form.shapes) if merges else None, now)

@@ -1,0 +1,1 @@
+"""Deciding which requests share the next step, and when it begins."""

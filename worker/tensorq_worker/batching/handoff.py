@@ -1,0 +1,156 @@
+"""The bounded hand-off between the threads that claim and the threads that run."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tensorq_broker.queue.keys import PRIORITIES, Priority
+
+from ..admission.requests import Checked
+from .scheduler import Batch, BatchPolicy, Scheduler
+
+# While steps are shorter than this, one full batch is taken ahead, so that its start and merge
+# overlap the running step. Beside longer steps that gains nothing, and makes `cancel` late.
+_AHEAD_BELOW_SECONDS = 0.25
+# Time for that batch's thread to get into the model, before this one takes the GIL to settle.
+_YIELD_SECONDS = 0.0003
+
+
+class Ended(Exception):
+    pass
+
+
+class Handoff:
+    def __init__(self, policy: BatchPolicy, clock: Callable[[], float]) -> None:
+        self.last_step_seconds: float | None = None
+        self.one_at_a_time = False  # For a model that writes state.
+        self._concurrency = policy.concurrency
+        self._scheduler = Scheduler(policy)
+        self._clock = clock
+        self._lock = lock = threading.Lock()
+        self._has_work = threading.Condition(lock)
+        self._has_room = {priority: threading.Condition(lock) for priority in PRIORITIES}
+        self._is_quiet = threading.Condition(lock)
+        self._idle = 0  # Threads that wait in `take`.
+        self._dealt: deque[Batch] = deque()  # Taken for such a thread.
+        self._stepping = 0  # Batches taken whose step has not ended.
+        self._unsettled = 0  # Batches taken that are not settled.
+        self._is_ended = False
+
+    def wait_for_room(self, priority: Priority, timeout: float) -> tuple[int, int]:
+        """Rows and bytes to claim; (0, 0) if there is still no room after `timeout`."""
+        with self._lock:
+            room = self._scheduler.room(priority)
+            if room[0] or self._is_ended:
+                return room
+            self._has_room[priority].wait(timeout)
+            return self._scheduler.room(priority)
+
+    def is_empty(self) -> bool:
+        with self._lock:
+            return not self._scheduler
+
+    def add(self, jobs: list[Checked], priority: Priority, more_is_coming: bool) -> None:
+        with self._lock:
+            if self._is_ended:
+                raise Ended("nothing can be added after the end")
+            self._scheduler.is_fetching[priority] = more_is_coming
+            self._scheduler.add(jobs, priority)
+            # Taking it here makes room at once, so this thread need not sleep and be woken.
+            if self._idle > len(self._dealt) and (batch := self._take_due(self._clock())):
+                self._dealt.append(batch)
+                self._has_work.notify()
+            elif self._scheduler:
+                self._has_work.notify()
+
+    def take(self) -> Batch | None:
+        """Wait for a batch. After the end, gives what is left, then `None`."""
+        with self._lock:
+            while not self._dealt:
+                if self._is_ended and not self._scheduler:
+                    self._has_work.notify_all()
+                    return None
+                if batch := self._take_due(now := self._clock()):
+                    return batch
+                wait = self._scheduler.next_due() - now if self._is_free() else math.inf
+                self._idle += 1
+                self._has_work.wait(None if wait == math.inf else wait)
+                self._idle -= 1
+            return self._dealt.popleft()
+
+    def step_ended(self, batch: Batch, seconds: float | None) -> None:
+        """`None` if nothing in the batch was left to run."""
+        with self._lock:
+            is_next_waiting = self._stepping > self._concurrency
+            self._stepping -= 1
+            self.last_step_seconds = self.last_step_seconds if seconds is None else seconds
+            self._scheduler.note_step_ended(self._clock())
+            # Between a request's pieces this thread has nothing to settle, and goes on itself.
+            if self._scheduler and not batch.is_continued:
+                self._has_work.notify()
+        if is_next_waiting and (seconds or 0) > 10 * _YIELD_SECONDS:
+            time.sleep(_YIELD_SECONDS)
+
+    def settled(self) -> None:
+        with self._lock:
+            self._unsettled -= 1
+            self._is_quiet.notify_all()
+
+    def wait_until_quiet(self, timeout: float | None) -> bool:
+        with self._lock:
+            return self._is_quiet.wait_for(
+                lambda: not (self._scheduler or self._unsettled), timeout
+            )
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Partial batches go at once."""
+        with self._lock:
+            self._scheduler.is_flushing = True
+            self._has_work.notify_all()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._scheduler.is_flushing = self._is_ended
+
+    def end(self) -> None:
+        with self._lock:
+            self._is_ended = self._scheduler.is_flushing = True
+            for condition in (self._has_work, *self._has_room.values()):
+                condition.notify_all()
+
+    def withdraw_unbegun(self) -> list[Checked]:
+        with self._lock:
+            jobs = self._scheduler.withdraw_unbegun()
+            self._has_work.notify_all()
+            return jobs
+
+    def _is_free(self) -> bool:
+        return self._stepping < (1 if self.one_at_a_time else self._concurrency)
+
+    def _take_due(self, now: float) -> Batch | None:
+        is_free = self._is_free()
+        if not (self._scheduler and (is_free or self._can_go_ahead())):
+            return None
+        if batch := self._scheduler.take(now, ahead=not is_free):
+            self._note_taken(batch)
+        return batch
+
+    def _can_go_ahead(self) -> bool:
+        if self.one_at_a_time or self._scheduler.is_flushing or self.last_step_seconds is None:
+            return False
+        return self.last_step_seconds < _AHEAD_BELOW_SECONDS and self._stepping == self._concurrency
+
+    def _note_taken(self, batch: Batch) -> None:
+        """Waking a thread costs as much as a small step, so only those with work are woken."""
+        self._stepping += 1
+        self._unsettled += 1
+        for priority in {job.bundle.priority for job in batch.jobs}:
+            if self._scheduler.room(priority)[0]:
+                self._has_room[priority].notify()
+        if self._scheduler and (self._stepping < self._concurrency or not batch.is_continued):
+            self._has_work.notify()

@@ -1,0 +1,1 @@
+"""The worker's settings, from flags, variables and tensorq.toml."""

@@ -1,0 +1,1 @@
+"""Starting a batch, running its step, and settling its requests."""

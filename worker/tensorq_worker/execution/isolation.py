@@ -1,0 +1,94 @@
+"""Running a batch so that each request gets its own rows, and a bad one fails alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorq_broker.wire.tensors import Tensors
+
+from ..admission.served import ServedSignature
+from ..model.merging import Verdict
+from ..model.protocol import OutOfMemory, StepError
+from ..model.replicas import Misaligned
+from ..model.rows import count_rows, cut, join
+
+
+class Broken(Exception):
+    """An input that has worked now raises: the fault is the worker's, not a request's."""
+
+
+class Step(NamedTuple):
+    """What came of the next few of a batch's requests, which ran together."""
+
+    requests: int
+    rows: int
+    result: Tensors | StepError
+
+
+def merge(endpoint: ServedSignature, requests: Sequence[Tensors]) -> Tensors:
+    try:
+        return join(endpoint.padding.pad(requests) if endpoint.padding.fills else requests)
+    except MemoryError:
+        raise OutOfMemory("out of memory while padding and merging") from None
+
+
+def run_once(endpoint: ServedSignature, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
+    if may_spread and not endpoint.merging.verdict.merges:
+        raise Misaligned(endpoint.merging.verdict.reason)  # Found since it was admitted.
+    if may_spread:
+        return endpoint.replicas.run_spread(endpoint.name, merged, endpoint.share_sizes)
+    return endpoint.replicas.run_whole(endpoint.name, merged, rows)
+
+
+def isolate(
+    endpoint: ServedSignature,
+    requests: Sequence[Tensors],
+    rows: int,
+    may_spread: bool,
+    error: StepError,
+) -> Iterator[Step]:
+    """Deal with requests whose step raised `error`, by halving until the guilty stand alone."""
+    if isinstance(error, Misaligned) and endpoint.merging.verdict.merges:
+        endpoint.merging.decide(Verdict(False, str(error)))
+    if len(requests) > 1:
+        half = len(requests) // 2
+        for part in (requests[:half], requests[half:]):
+            yield from _run(endpoint, part, sum(map(count_rows, part)), may_spread)
+    elif isinstance(error, Misaligned):
+        yield from _run(endpoint, requests, rows, may_spread=False)
+    elif isinstance(error, OutOfMemory) and may_spread and rows > 1:
+        step = _run_in_halves(endpoint, requests[0], rows)
+        yield step if endpoint.merging.verdict.merges else Step(1, rows, error)
+    elif fault := endpoint.is_broken():
+        raise Broken(f"an input that has worked now raises: {fault}")
+    else:
+        yield Step(1, rows, error)
+
+
+def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
+    """The result of a request that ran in several steps."""
+    for piece in pieces:
+        if isinstance(piece, StepError):
+            return piece
+    try:
+        return join([piece for piece in pieces if not isinstance(piece, StepError)])
+    except ValueError:
+        return StepError("the request ran in several steps, and their outputs differ in shape")
+
+
+def _run(
+    endpoint: ServedSignature, requests: Sequence[Tensors], rows: int, may_spread: bool
+) -> Iterator[Step]:
+    try:
+        outputs = run_once(endpoint, merge(endpoint, requests), rows, may_spread)
+    except StepError as error:
+        yield from isolate(endpoint, requests, rows, may_spread, error)
+    else:
+        yield Step(len(requests), rows, outputs)
+
+
+def _run_in_halves(endpoint: ServedSignature, inputs: Tensors, rows: int) -> Step:
+    spans = ((0, rows // 2), (rows // 2, rows))
+    steps = [
+        s for a, b in spans for s in _run(endpoint, [cut(inputs, a, b)], b - a, may_spread=True)
+    ]
+    return Step(1, max(step.rows for step in steps), rejoin([step.result for step in steps]))

@@ -1,0 +1,1 @@
+"""Finding a model's versions, loading them, and warming them up."""

@@ -1,0 +1,126 @@
+"""Where a model's versions are: a local folder or an fsspec URL."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fsspec
+
+from tensorq_broker.locations import shown, stamp
+from tensorq_broker.queue.keys import checked_name, is_name
+
+from ..config.settings import CONFIG_FILE, parse_config
+from ..model.protocol import LoadError
+
+_GRAPH_FILES = {"saved_model.pb", "saved_model.pbtxt"}
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+
+
+class Candidate(NamedTuple):
+    number: int  # 0 for a SavedModel that is not in a numbered folder.
+    path: str
+
+
+Listing = frozenset[tuple[str, int, str]]
+
+
+class LocalCopy(NamedTuple):
+    path: Path
+    folder: tempfile.TemporaryDirectory[str] | None  # Removed once nothing refers to it.
+
+
+class Source:
+    def __init__(self, argument: str) -> None:
+        """`argument` is `[NAME=]PATH`."""
+        name, equals, location = argument.partition("=")
+        if not (equals and is_name(name)) or Path(argument).exists():
+            name, location = "", argument
+        self.shown = shown(location)
+        if location.lower().endswith(_KERAS_SUFFIXES):
+            raise LoadError(
+                f"{self.shown} is a Keras file, not a SavedModel; export it with "
+                f"keras.saving.load_model({self.shown!r}).export('my_model/1')"
+            )
+        try:
+            self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise LoadError(f"cannot open {self.shown}: {shown(str(error))}") from None
+        self.is_local = "file" in self._fs.protocol
+        self._root = self._root.rstrip("/")
+        if self._root.rpartition("/")[2] in _GRAPH_FILES:
+            self._root = self._root.rpartition("/")[0]
+        self._given_name = name
+
+    @property
+    def name(self) -> str:
+        *above, folder = self._root.split("/")
+        if _is_number(folder) and above and is_name(above[-1]):  # One version, of the folder above.
+            folder = above[-1]
+        if not self._given_name and not is_name(folder):
+            raise LoadError(f"the folder's name is no valid model name; pass NAME={self.shown}")
+        return checked_name("model name", self._given_name or folder)
+
+    def config(self) -> dict[str, Any]:
+        return parse_config(self._config_bytes(), f"{self.shown.rstrip('/')}/{CONFIG_FILE}")
+
+    def read_config_text(self) -> str:
+        return self._config_bytes().decode("utf-8-sig")
+
+    def write_config_text(self, text: str) -> None:
+        self._call("pipe_file", f"{self._root}/{CONFIG_FILE}", text.encode())
+
+    def candidates(self) -> list[Candidate]:
+        """The highest version first."""
+        children = self._children(self._root)
+        if children & _GRAPH_FILES:
+            folder = self._root.rpartition("/")[2]
+            return [Candidate(int(folder) if _is_number(folder) else 0, self._root)]
+        numbered = [Candidate(int(c), f"{self._root}/{c}") for c in children if _is_number(c)]
+        if not numbered:
+            raise LoadError(
+                f"{self.shown} holds neither saved_model.pb nor numbered version folders"
+            )
+        return sorted(numbered, reverse=True)
+
+    def listing(self, candidate: Candidate) -> Listing:
+        """Changes whenever one of the version's files does."""
+        files = self._call("find", candidate.path, detail=True)
+        return frozenset(
+            (path, info["size"], stamp(info))
+            for path, info in files.items()
+            if re.match(r"/(saved_model\.pb|variables/|assets)", path.removeprefix(candidate.path))
+        )
+
+    def fetch(self, candidate: Candidate, listing: Listing) -> LocalCopy:
+        if self.is_local:
+            return LocalCopy(Path(candidate.path), None)
+        folder = tempfile.TemporaryDirectory(prefix="tensorq-")
+        for path, _, _ in listing:
+            relative = Path(path.removeprefix(candidate.path).lstrip("/"))
+            if not path.endswith("/") and ".." not in relative.parts:
+                (folder.name / relative).parent.mkdir(parents=True, exist_ok=True)
+                self._call("get_file", path, str(folder.name / relative))
+        return LocalCopy(Path(folder.name), folder)
+
+    def _config_bytes(self) -> bytes:
+        if CONFIG_FILE not in self._children(self._root):
+            return b""
+        return bytes(self._call("cat_file", f"{self._root}/{CONFIG_FILE}"))
+
+    def _children(self, path: str) -> set[str]:
+        return {
+            child.rstrip("/").rpartition("/")[2] for child in self._call("ls", path, detail=False)
+        }
+
+    def _call(self, method: str, *arguments: object, **options: object) -> Any:
+        try:
+            return getattr(self._fs, method)(*arguments, **options)
+        except FileNotFoundError:
+            raise LoadError(f"{self.shown} does not exist") from None
+        except Exception as error:  # Each filesystem raises its own kinds.
+            raise LoadError(f"cannot use {self.shown}: {shown(str(error))}") from None
+
+
+def _is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and len(name) <= 18

@@ -1,0 +1,55 @@
+"""`xla = auto`: full batches go through the compiler, where warm-up shows that to be faster."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from tensorq_broker.wire.tensors import Tensors
+
+from .probe import differing
+from .protocol import Run
+from .rows import count_rows
+
+# A shorter step is mostly the call, and a longer one would hold the start up.
+_MIN_SECONDS, _MAX_SECONDS = 0.002, 0.1
+_MIN_SPEED_UP = 1.1
+_MIN_ROUNDS, _RACE_SECONDS = 5, 0.3
+_TOLERANCE = 1e-5
+# XLA's ReLU and pooling swallow a NaN that TensorFlow's pass on. So it gets no input that is one,
+# or that could overflow into one.
+_MAX_MAGNITUDE = 1e6
+
+
+@dataclass(frozen=True)
+class Compiled:
+    run: Run
+    rows: int  # Any other number would be compiled anew.
+    speed_up: float
+
+    def takes(self, inputs: Tensors) -> bool:
+        return all(
+            isinstance(tensor, np.ndarray)
+            and len(tensor) == self.rows
+            and np.abs(tensor).max(initial=0) <= _MAX_MAGNITUDE
+            for tensor in inputs.values()
+        )
+
+
+def if_faster(plain: Run, compiled: Run, full: Tensors) -> Compiled | None:
+    """`compiled`, if it gives `plain`'s answers to a full batch, and sooner."""
+
+    def seconds(run: Run) -> float:
+        began = time.perf_counter()
+        run(full)
+        return time.perf_counter() - began
+
+    step = min(seconds(plain) for _ in range(3))
+    if not _MIN_SECONDS <= step <= _MAX_SECONDS:
+        return None
+    if differing(plain(full), compiled(full), _TOLERANCE):
+        return None
+    rounds = max(_MIN_ROUNDS, round(_RACE_SECONDS / (2 * step)))
+    speed_up = median(seconds(plain) / seconds(compiled) for _ in range(rounds))
+    return Compiled(compiled, count_rows(full), speed_up) if speed_up >= _MIN_SPEED_UP else None

@@ -1,0 +1,93 @@
+"""Whether one signature's requests may merge: decided by rule, by a probe, or not yet."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from tensorq_broker.wire import codec
+from tensorq_broker.wire.signatures import Signature
+from tensorq_broker.wire.tensors import Tensors
+
+from .probe import PROBE_ROWS, Coupled, probe, shape_obstacle
+from .protocol import Run, StepError
+from .rows import count_rows, cut, join
+
+_REAL_ROWS = 4
+_REAL_PROBES = (
+    3  # Real rows that agree this often are trusted, even if their outputs are all equal.
+)
+_MAX_SHAPES = 16
+
+
+class Verdict(NamedTuple):
+    merges: bool
+    reason: str
+    is_final: bool = True
+
+
+def by_rule(signature: Signature, batching: str, writes_state: bool) -> Verdict:
+    if writes_state:
+        return Verdict(False, "the model writes state")
+    if batching == "off":
+        return Verdict(False, "--batching is off")
+    if obstacle := shape_obstacle(signature):
+        return Verdict(False, obstacle)
+    if batching == "on":
+        return Verdict(True, "--batching is on")
+    return Verdict(False, "the first real requests will be probed", is_final=False)
+
+
+class Merging:
+    """Holds the verdict. Until it is final, requests run alone and their rows are collected."""
+
+    def __init__(
+        self, verdict: Verdict, run: Run, most_rows: int, on_change: Callable[[Verdict], None]
+    ) -> None:
+        self.verdict = verdict
+        self._run = run
+        self._most_rows = most_rows
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._samples: dict[Hashable, dict[bytes, Tensors]] = {}
+        self._real_probes = 0
+
+    def probe_made_up(self, sample: Tensors) -> None:
+        # Made-up floats cover their domain. Made-up ids and words may all miss a vocabulary.
+        all_floats = all(tensor.dtype.kind in "fc" for tensor in sample.values())
+        if verdict := self._probe(sample, trust_equal_outputs=all_floats):
+            self.verdict = verdict
+
+    def observe(self, inputs: Tensors) -> None:
+        """Take rows from a request that has succeeded, and probe once there are enough."""
+        shapes = tuple(inputs[name].shape[1:] for name in sorted(inputs))
+        with self._lock:
+            if self.verdict.is_final:
+                return
+            if shapes not in self._samples and len(self._samples) >= _MAX_SHAPES:
+                del self._samples[min(self._samples, key=lambda key: len(self._samples[key]))]
+            distinct = self._samples.setdefault(shapes, {})
+            for row in range(min(count_rows(inputs), PROBE_ROWS)):
+                encoded = codec.encode(cut(inputs, row, row + 1))
+                distinct[encoded] = codec.decode(encoded)  # A copy, so the request can be freed.
+            if len(distinct) < _REAL_ROWS:
+                return
+            self._real_probes += 1
+            sample = join(list(self._samples.pop(shapes).values()))
+            if verdict := self._probe(sample, self._real_probes >= _REAL_PROBES):
+                self.decide(verdict)
+
+    def decide(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        self._samples.clear()
+        self._on_change(verdict)
+
+    def _probe(self, sample: Tensors, trust_equal_outputs: bool) -> Verdict | None:
+        try:
+            outputs_differ = probe(self._run, sample, self._most_rows)
+        except Coupled as finding:
+            return Verdict(False, str(finding))
+        except StepError:
+            return None
+        if outputs_differ or trust_equal_outputs:
+            return Verdict(True, "merged and separate runs agree")
+        return None

@@ -1,0 +1,47 @@
+"""SavedModels on TensorFlow. Nothing outside this package imports it."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+
+from ...config.settings import Settings
+from ..protocol import Load, LoadError
+
+
+def prepare(settings: Settings) -> Load:
+    """Import TensorFlow and set its devices up. Once for each process, before any other use."""
+    if find_spec("tensorflow") is None:
+        raise LoadError("TensorFlow is not installed; install tensorq's `worker` or `gpu` extra")
+    if settings.onednn != "auto":  # Read at import.
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if settings.onednn == "on" else "0"
+    with _without_noise():
+        from .devices import set_up
+        from .saved_model import SavedModel
+
+        return partial(SavedModel, devices=set_up(settings))
+
+
+@contextmanager
+def _without_noise() -> Iterator[None]:
+    """Setting TF_CPP_MIN_LOG_LEVEL yourself brings TensorFlow's own output back."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Some of it is written before that variable is read, straight to the descriptor.
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -1,0 +1,30 @@
+"""TensorFlow's errors, cut down to the line that says what went wrong."""
+
+import re
+
+import tensorflow as tf
+
+from ..protocol import OutOfMemory, StepError
+
+_NOISE = re.compile(
+    r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*?\](?: name:)?|\(\d+\) [A-Z_]+:|Graph execution error:"
+)
+_PREAMBLE = ("Detected at node", "Node: ", "File ", "Traceback", "<stack traces")
+# `tf.numpy_function` hands on only an exception's text, under a kind of its own.
+_RELAYED = re.compile(r"(?:StepError|OutOfMemory): (.*)")
+
+
+def summary(error: BaseException) -> str:
+    text = str(getattr(error, "message", None) or error)
+    if relayed := _RELAYED.search(text):
+        return relayed[1]
+    lines = (" ".join(_NOISE.sub("", line).split()) for line in text.splitlines())
+    telling = (n for n in lines if n and not n.startswith(_PREAMBLE) and "root error(s)" not in n)
+    return next(telling, type(error).__name__)[:500]
+
+
+def step_error(error: BaseException) -> StepError:
+    is_memory = isinstance(error, tf.errors.ResourceExhaustedError | MemoryError)
+    return (OutOfMemory if is_memory or "OutOfMemory: " in str(error) else StepError)(
+        summary(error)
+    )

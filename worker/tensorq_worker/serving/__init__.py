@@ -1,0 +1,1 @@
+"""The worker as a whole: claiming requests, its threads, and its start and stop."""

@@ -1,0 +1,146 @@
+"""Serving one model: the threads that claim, run and renew, from their start to a clean stop."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from tensorq_broker.errors import Unavailable
+from tensorq_broker.queue.consumer import Consumer
+from tensorq_broker.queue.heartbeat import Heartbeat
+from tensorq_broker.queue.keys import PRIORITIES
+
+from ..admission.served import Version
+from ..batching.handoff import Handoff
+from ..batching.scheduler import BatchPolicy
+from ..execution.leases import Leases
+from ..execution.runner import Runner
+from ..telemetry import log
+from ..telemetry.meter import Meter
+from .gate import Gate
+from .intake import Intake
+
+
+class Service:
+    def __init__(self, consumer: Consumer, version: Version, gate: Gate) -> None:
+        settings = version.settings
+        self.name = version.model_name
+        self.settings = settings
+        self.version = version
+        self.consumer = consumer
+        self.meter = Meter()
+        self.failure: BaseException | None = None  # What ended one of its threads.
+        self.is_connected = True
+        self._stopping = threading.Event()
+        self._leases = Leases(consumer, settings, self.meter)
+        policy = BatchPolicy(
+            settings.max_batch_size,
+            settings.batch_timeout,
+            settings.max_waiting_bytes,
+            settings.concurrency,
+        )
+        self._handoff = Handoff(policy, consumer.now)
+        self._handoff.one_at_a_time = version.model.writes_state
+        self._runner = Runner(self._leases, self.meter, settings.concurrency)
+        gate.handoffs.append(self._handoff)
+        parts = (consumer, self._leases, self._handoff, self._runner, gate, self.meter)
+        intakes = [Intake(p, *parts, lambda: self.version, self._stopping) for p in PRIORITIES]
+        self._intakes = [self._thread(f"claim-{each.priority}", each.run) for each in intakes]
+        # One more than may step at once: it starts or settles a batch while the others step.
+        self._runners = [self._thread("run", self._run) for _ in range(settings.concurrency + 1)]
+        self._keeper = self._thread("renew", self._keep_leases)
+
+    def start(self) -> None:
+        self.consumer.join(self.version.model.signatures)
+        self._leases.begin()
+        self._renew()
+        for thread in (self._keeper, *self._runners, *self._intakes):
+            thread.start()
+        self.version.announce()
+
+    def swap(self, version: Version) -> None:
+        """Requests that were admitted finish on the version that checked them."""
+        self._handoff.one_at_a_time = version.model.writes_state
+        self.version = version
+        with suppress(Unavailable):  # The next heartbeat publishes it.
+            self.consumer.join(version.model.signatures)
+        version.announce()
+
+    def drain(self, deadline: float) -> None:
+        """Finish what can be finished by `deadline`, and hand back the rest."""
+        self._stopping.set()
+        with self._handoff.flushing():
+            self._join(self._intakes, deadline)
+            self._hand_back_unheld()
+            while not self._handoff.wait_until_quiet(0.02) and self._has_time_for_a_step(deadline):
+                pass
+            self._leases.release(job.bundle for job in self._handoff.withdraw_unbegun())
+            self._hand_back_unheld()
+        self._handoff.end()
+        self._join(self._runners, deadline)
+        self._leases.abandoned.set()
+        with suppress(Unavailable):
+            self._join([self._keeper], time.monotonic() + 1)
+            if count := self.consumer.leave():
+                log.warning("handed_back_unfinished", model=self.name, requests=count)
+
+    def _has_time_for_a_step(self, deadline: float) -> bool:
+        """Whether a step that begins when the running one ends would be done in time."""
+        age = self.meter.under_way.oldest_age()
+        step = max(self._handoff.last_step_seconds or 0, age)
+        rest_of_running = step - age if age else 0
+        return not self.failure and time.monotonic() + rest_of_running + step < deadline
+
+    def _hand_back_unheld(self) -> None:
+        with suppress(Unavailable):
+            if self.is_connected and (count := self._leases.hand_back_unheld()):
+                log.info("handed_back", model=self.name, requests=count)
+
+    def _join(self, threads: list[threading.Thread], deadline: float) -> None:
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _thread(self, role: str, body: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                body()
+            except BaseException as error:
+                if not self._leases.abandoned.is_set():
+                    self.failure = self.failure or error
+
+        return threading.Thread(target=guarded, name=f"{self.name}-{role}", daemon=True)
+
+    def _run(self) -> None:
+        while batch := self._handoff.take():
+            self._runner.run(batch, partial(self._handoff.step_ended, batch))
+            self._handoff.settled()
+            del batch  # Or an idle thread would keep a retired version alive.
+
+    def _keep_leases(self) -> None:
+        while not self._leases.abandoned.wait(self._leases.renew_every):
+            try:
+                self._renew()
+            except Unavailable as error:
+                if self.is_connected:
+                    log.warning("redis_unavailable", model=self.name, cause=error)
+                self.is_connected = False
+            else:
+                if not self.is_connected:
+                    log.info("redis_is_back", model=self.name)
+                self.is_connected = True
+
+    def _renew(self) -> None:
+        version, since = self.version, self.meter.under_way.oldest()
+        self.consumer.heartbeat(
+            Heartbeat(
+                version=version.number,
+                devices=list(version.model.devices),
+                rows_per_replica=version.replicas.rows,
+                max_batch_size=self.settings.max_batch_size,
+                merging=[n for n, e in version.endpoints.items() if e.merging.verdict.merges],
+                lease_ms=round(self.settings.lease * 1000),
+                step_started_at=None if since is None else self.consumer.redis_ms(since),
+            )
+        )
+        self._leases.renew()

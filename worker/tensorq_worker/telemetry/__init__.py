@@ -1,0 +1,1 @@
+"""What a worker reports: its log, its counters and its metrics."""
