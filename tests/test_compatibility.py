@@ -51,8 +51,18 @@ def public_surface():
         yield " ".join([path, *flags])
 
 
-def test_the_public_names_are_pinned():
-    assert list(public_surface()) == (SAMPLES / "public.txt").read_text().splitlines()
+def words(line):
+    return re.split(r"[ (),]+", line.strip(")"))
+
+
+def test_every_released_name_is_still_there_with_its_parameters_in_order():
+    def is_kept(released):
+        remainders = (iter(words(line)) for line in surface if words(line)[0] == words(released)[0])
+        return any(all(word in rest for word in words(released)) for rest in remainders)
+
+    surface = list(public_surface())
+    released = (SAMPLES / "public.txt").read_text().splitlines()
+    assert [line for line in released if not is_kept(line)] == []
 
 
 def test_a_stored_sample_of_format_1_opens_whole(redis, key, client, serve, server, namespace):

@@ -157,6 +157,9 @@ def cancel(
         print_json(attached.status()) if as_json else say(_summary(attached.status()))
 
 
+COMMANDS = (run, worker, status, cancel)
+
+
 def _attach(client: Client, job: str) -> BulkJob:
     from tensorq._bulk.planning import job_id
 

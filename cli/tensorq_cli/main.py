@@ -48,7 +48,7 @@ dead.command("purge")(upkeep.purge_dead)
 app.add_typer(dead, name="dead")
 
 jobs = _group("Whole data sets, scored at low priority.")
-for command in (bulk.run, bulk.worker, bulk.status, bulk.cancel):
+for command in bulk.COMMANDS:
     jobs.command()(command)
 app.add_typer(jobs, name="bulk")
 

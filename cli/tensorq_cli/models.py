@@ -28,14 +28,12 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
     version = load_once(path, given, runtime.prepare)
     signatures = {
         name: {
-            **asdict(endpoint.signature),
-            "merges": endpoint.merging.verdict.merges
-            if endpoint.merging.verdict.is_final
-            else None,
-            "reason": endpoint.merging.verdict.reason,
-            "call": _call(version.model_name, name, endpoint.signature),
+            **asdict(served.signature),
+            "merges": served.merging.verdict.merges if served.merging.verdict.is_final else None,
+            "reason": served.merging.verdict.reason,
+            "call": _call(version.model_name, name, served.signature),
         }
-        for name, endpoint in version.endpoints.items()
+        for name, served in version.signatures.items()
     }
     if as_json:
         print_json(
@@ -43,18 +41,18 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
         )
         return
     say(f"{version.model_name}, version {version.number}, on {', '.join(version.model.devices)}")
-    for name, endpoint in version.endpoints.items():
+    for name, served in version.signatures.items():
         print()
         say(f"signature {name}")
         for side, specs in (
-            ("in ", endpoint.signature.inputs),
-            ("out", endpoint.signature.outputs),
+            ("in ", served.signature.inputs),
+            ("out", served.signature.outputs),
         ):
             for key, spec in specs.items():
                 say(f"  {side}  {key}: {spec}")
-        say(f"  {describe(endpoint.merging.verdict)}")
-        if endpoint.refusal:
-            say(f"  it raised on made-up input: {endpoint.refusal}")
+        say(f"  {describe(served.merging.verdict)}")
+        if served.refusal:
+            say(f"  it raised on made-up input: {served.refusal}")
     print("\nTo call it:\n\nimport numpy as np\nimport tensorq\n\nclient = tensorq.Client()")
     for each in signatures.values():
         say(f"result = {each['call']}")

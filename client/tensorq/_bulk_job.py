@@ -1,10 +1,13 @@
 """A bulk job, as its caller sees it."""
 
+import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorq_broker.queue.bulk_store import BulkState
 
+from ._base import BaseClient
 from ._connection.session import Session
 from ._errors import WaitTimeout
 
@@ -60,3 +63,30 @@ class BulkJob:
 
     def __repr__(self) -> str:
         return f"<BulkJob {self.id}>"
+
+
+class BulkCalls(BaseClient):
+    """The part of `Client` that begins bulk jobs."""
+
+    def bulk(
+        self,
+        model: str,
+        source: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        key: str | None = None,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        header: bool | None = None,
+        decimal: str | None = None,
+        local: bool = False,
+        rq_url: str | None = None,
+    ) -> BulkJob:
+        """Begin or resume scoring a file into a Parquet data set. Needs the `bulk` extra."""
+        from ._bulk.job import begin
+        from ._bulk.planning import Order
+
+        paths = os.fspath(source), os.fspath(out)
+        order = Order(model, *paths, columns, key, signature, outputs, header, decimal)
+        return BulkJob(self._session, begin(self._session, order, local, rq_url), local)

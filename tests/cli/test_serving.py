@@ -114,7 +114,14 @@ def test_the_wheel_serves_from_outside_the_checkout(model, tmp_path, client, at)
     ]
     subprocess.run([*install, *tmp_path.glob("*.whl")], env=environment(), check=True)
     packages = {path.name for path in (tmp_path / "site").iterdir() if path.suffix == ""}
-    assert packages == {"bin", "tensorq", "tensorq_broker", "tensorq_cli", "tensorq_worker"}
+    assert packages == {
+        "bin",
+        "tensorq",
+        "tensorq_broker",
+        "tensorq_cli",
+        "tensorq_gateway",
+        "tensorq_worker",
+    }
     program, env = tmp_path / "site/bin/tensorq", {"PYTHONPATH": tmp_path / "site"}
     with Process(program, "worker", model, *at, env=env, cwd=tmp_path):
         assert client.predict("m", np.array([1, 2]), timeout=120)["y"] == 3

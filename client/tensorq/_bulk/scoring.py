@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tensorq_broker.wire.tensors import Array
 
 from .._connection.session import Session
+from .._connection.waiting import map_in_order
 from .._errors import Cancelled, RequestFailed, WorkerLost
 from .._result import Result
-from .._sync import map_in_order
 from .feeding import Rows, has_rows_axis
 from .plan import Plan
 

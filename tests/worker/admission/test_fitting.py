@@ -10,12 +10,12 @@ from tensorq_worker.model.protocol import LoadError
 from tests.support.models import Function, spec, version_of
 
 
-def endpoint(inputs, **settings):
-    return version_of(Function(inputs=inputs), warm_up=False, **settings).endpoint(None)
+def served_with(inputs, **settings):
+    return version_of(Function(inputs=inputs), warm_up=False, **settings).choose(None)
 
 
 def fit(inputs, given, **settings):
-    return endpoint(inputs, **settings).fitter.fit_payload(codec.encode_inputs(given))
+    return served_with(inputs, **settings).fitter.fit_payload(codec.encode_inputs(given))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_even_rows_will_do_for_a_ragged_input_but_not_the_reverse():
 @pytest.mark.parametrize(("length", "multiple", "padded"), [(None, 1, 3), (None, 4, 4), (5, 1, 5)])
 def test_padding_fills_up_to_a_common_length(length, multiple, padded):
     specs = {"ids": spec(None, length, dtype="int32"), "mask": spec(None, length, dtype="bool")}
-    target = endpoint(specs, pad={"ids": 9}, mask="mask", pad_multiple=multiple)
+    target = served_with(specs, pad={"ids": 9}, mask="mask", pad_multiple=multiple)
     fitted = [target.fitter.fit({"": np.array(ids)}) for ids in ([1], [1, 2, 3])]
     assert fitted[0][1].shapes == fitted[1][1].shapes
     short, _ = target.padding.pad([inputs for inputs, _ in fitted])
@@ -106,4 +106,4 @@ def test_padding_fills_up_to_a_common_length(length, multiple, padded):
 )
 def test_padding_that_does_not_fit_the_model_is_refused(settings):
     with pytest.raises(LoadError, match=r"tensorq\.toml"):
-        endpoint({"x": spec(None, None)}, **settings)
+        served_with({"x": spec(None, None)}, **settings)

@@ -141,7 +141,7 @@ def test_outputs_that_do_not_line_up_with_the_rows_end_merging(serve, client):
     handles = [client.submit("m", column(first, 2)) for first in (-1, 5, -9)]
     running = serve(Function(lambda x: {"y": x[x[:, 0] >= 0]}))
     assert [handle.result(30)["y"].tolist() for handle in handles] == [[[0]], [[5], [6]], []]
-    assert not running.service.version.endpoint(None).merging.verdict.merges
+    assert not running.service.version.choose(None).merging.verdict.merges
 
 
 def test_a_split_request_whose_rows_turn_out_to_mix_runs_again_whole(serve, client):

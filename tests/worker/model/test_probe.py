@@ -12,7 +12,7 @@ ROWS = {"x": spec(None, 4)}, {"y": spec(None, 4)}
 
 def verdict(function, **settings):
     model = Function(lambda x: {"y": np.asarray(function(x), np.float32)}, *ROWS)
-    return version_of(model, **settings).endpoint(None).merging.verdict
+    return version_of(model, **settings).choose(None).merging.verdict
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_on_skips_the_probe_and_off_never_merges():
 
 def test_a_model_that_writes_state_is_never_run_unasked():
     model = Function(writes_state=True)
-    assert not version_of(model, batching="on").endpoint(None).merging.verdict.merges
+    assert not version_of(model, batching="on").choose(None).merging.verdict.merges
     assert model.steps == []
 
 
@@ -85,5 +85,5 @@ def test_warm_up_pads_past_a_cliff(monkeypatch):
         clock[0] += 7 if len(x) == 1 else 0.02 * len(x)
         return {"y": x}
 
-    assert version_of(Function(function)).endpoint(None).share_sizes == (2,)
-    assert version_of(Function()).endpoint(None).share_sizes == ()
+    assert version_of(Function(function)).choose(None).share_sizes == (2,)
+    assert version_of(Function()).choose(None).share_sizes == ()

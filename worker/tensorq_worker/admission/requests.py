@@ -22,7 +22,7 @@ class Checked:
     """One request; or several that may merge and have one form, with their rows joined."""
 
     bundle: Bundle
-    endpoint: ServedSignature
+    served: ServedSignature
     inputs: Tensors
     form: Form  # Of each request.
     group: Hashable | None  # Jobs of one group may share a step. None runs whole and alone.
@@ -48,7 +48,7 @@ class Checked:
             return self
         inputs = cut(self.inputs, start * self.form.rows, stop * self.form.rows)
         bundle = self.bundle.part(start, stop)
-        return Checked(bundle, self.endpoint, inputs, self.form, self.group, self.admitted)
+        return Checked(bundle, self.served, inputs, self.form, self.group, self.admitted)
 
 
 def singles_of(jobs: list[Checked]) -> list[Checked]:
@@ -79,8 +79,8 @@ def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | N
     with suppress(Exception):  # Admitting them alone finds out whose fault it is.
         first = _admit_alone(bundle.part(0, 1), version, now)
         shares_steps = first.group is not None and first.rows < version.settings.max_batch_size
-        if shares_steps and (inputs := first.endpoint.fitter.fit_alike(bundle.inputs)):
-            return Checked(bundle, first.endpoint, inputs, first.form, first.group, now)
+        if shares_steps and (inputs := first.served.fitter.fit_alike(bundle.inputs)):
+            return Checked(bundle, first.served, inputs, first.form, first.group, now)
     return None
 
 
@@ -92,12 +92,12 @@ def _admit_alone(one: Bundle, version: Version, now: float) -> Checked:
         raise Malformed(
             f"the inputs have {len(payload):,} bytes; the limit is --max-request-bytes {limit}"
         )
-    endpoint = version.endpoint(one.options.signature)
+    served = version.choose(one.options.signature)
     if one.options.outputs:
-        endpoint.check_outputs(one.options.outputs)
+        served.check_outputs(one.options.outputs)
     if one.is_json:
-        inputs, form = endpoint.fitter.fit(json_codec.decode(payload), from_json=True)
+        inputs, form = served.fitter.fit(json_codec.decode(payload), from_json=True)
     else:
-        inputs, form = endpoint.fitter.fit_payload(payload)
-    merges = endpoint.merging.verdict.merges and form.shapes is not None
-    return Checked(one, endpoint, inputs, form, (endpoint, form.shapes) if merges else None, now)
+        inputs, form = served.fitter.fit_payload(payload)
+    merges = served.merging.verdict.merges and form.shapes is not None
+    return Checked(one, served, inputs, form, (served, form.shapes) if merges else None, now)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.wire.signatures import Signature, choose
+from tensorq_broker.wire.signatures import Signature
+from tensorq_broker.wire.signatures import choose as choose_name
 from tensorq_broker.wire.tensors import Tensors
 
 from ..config.settings import Settings
@@ -63,23 +64,23 @@ class Version:
         self.model = model
         self.settings = settings
         self.replicas = Replicas(model)
-        self.endpoints = {
+        self.signatures = {
             name: ServedSignature(self, name, sig) for name, sig in model.signatures.items()
         }
 
-    def endpoint(self, signature: str | None) -> ServedSignature:
-        return self.endpoints[choose(self.endpoints, signature)]
+    def choose(self, signature: str | None) -> ServedSignature:
+        return self.signatures[choose_name(self.signatures, signature)]
 
     def announce(self) -> None:
-        for name, endpoint in self.endpoints.items():
+        for name, served in self.signatures.items():
             log.info(
                 "serving",
                 model=self.model_name,
                 version=self.number,
                 devices=",".join(self.model.devices),
                 signature=name,
-                shapes=endpoint.signature,
-                batching=describe(endpoint.merging.verdict),
+                shapes=served.signature,
+                batching=describe(served.merging.verdict),
             )
 
 

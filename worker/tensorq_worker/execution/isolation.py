@@ -24,41 +24,41 @@ class Step(NamedTuple):
     result: Tensors | StepError
 
 
-def merge(endpoint: ServedSignature, requests: Sequence[Tensors]) -> Tensors:
+def merge(served: ServedSignature, requests: Sequence[Tensors]) -> Tensors:
     try:
-        return join(endpoint.padding.pad(requests) if endpoint.padding.fills else requests)
+        return join(served.padding.pad(requests) if served.padding.fills else requests)
     except MemoryError:
         raise OutOfMemory("out of memory while padding and merging") from None
 
 
-def run_once(endpoint: ServedSignature, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
-    if may_spread and not endpoint.merging.verdict.merges:
-        raise Misaligned(endpoint.merging.verdict.reason)  # Found since it was admitted.
+def run_once(served: ServedSignature, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
+    if may_spread and not served.merging.verdict.merges:
+        raise Misaligned(served.merging.verdict.reason)  # Found since it was admitted.
     if may_spread:
-        return endpoint.replicas.run_spread(endpoint.name, merged, endpoint.share_sizes)
-    return endpoint.replicas.run_whole(endpoint.name, merged, rows)
+        return served.replicas.run_spread(served.name, merged, served.share_sizes)
+    return served.replicas.run_whole(served.name, merged, rows)
 
 
 def isolate(
-    endpoint: ServedSignature,
+    served: ServedSignature,
     requests: Sequence[Tensors],
     rows: int,
     may_spread: bool,
     error: StepError,
 ) -> Iterator[Step]:
     """Deal with requests whose step raised `error`, by halving until the guilty stand alone."""
-    if isinstance(error, Misaligned) and endpoint.merging.verdict.merges:
-        endpoint.merging.decide(Verdict(False, str(error)))
+    if isinstance(error, Misaligned) and served.merging.verdict.merges:
+        served.merging.decide(Verdict(False, str(error)))
     if len(requests) > 1:
         half = len(requests) // 2
         for part in (requests[:half], requests[half:]):
-            yield from _run(endpoint, part, sum(map(count_rows, part)), may_spread)
+            yield from _run(served, part, sum(map(count_rows, part)), may_spread)
     elif isinstance(error, Misaligned):
-        yield from _run(endpoint, requests, rows, may_spread=False)
+        yield from _run(served, requests, rows, may_spread=False)
     elif isinstance(error, OutOfMemory) and may_spread and rows > 1:
-        step = _run_in_halves(endpoint, requests[0], rows)
-        yield step if endpoint.merging.verdict.merges else Step(1, rows, error)
-    elif fault := endpoint.is_broken():
+        step = _run_in_halves(served, requests[0], rows)
+        yield step if served.merging.verdict.merges else Step(1, rows, error)
+    elif fault := served.is_broken():
         raise Broken(f"an input that has worked now raises: {fault}")
     else:
         yield Step(1, rows, error)
@@ -76,19 +76,17 @@ def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
 
 
 def _run(
-    endpoint: ServedSignature, requests: Sequence[Tensors], rows: int, may_spread: bool
+    served: ServedSignature, requests: Sequence[Tensors], rows: int, may_spread: bool
 ) -> Iterator[Step]:
     try:
-        outputs = run_once(endpoint, merge(endpoint, requests), rows, may_spread)
+        outputs = run_once(served, merge(served, requests), rows, may_spread)
     except StepError as error:
-        yield from isolate(endpoint, requests, rows, may_spread, error)
+        yield from isolate(served, requests, rows, may_spread, error)
     else:
         yield Step(len(requests), rows, outputs)
 
 
-def _run_in_halves(endpoint: ServedSignature, inputs: Tensors, rows: int) -> Step:
+def _run_in_halves(served: ServedSignature, inputs: Tensors, rows: int) -> Step:
     spans = ((0, rows // 2), (rows // 2, rows))
-    steps = [
-        s for a, b in spans for s in _run(endpoint, [cut(inputs, a, b)], b - a, may_spread=True)
-    ]
+    steps = [s for a, b in spans for s in _run(served, [cut(inputs, a, b)], b - a, may_spread=True)]
     return Step(1, max(step.rows for step in steps), rejoin([step.result for step in steps]))

@@ -32,7 +32,7 @@ def _wishes(job: Checked) -> Hashable:
 def _together(jobs: list[Checked], outputs: Tensors) -> list[Outcome]:
     """For jobs with the same wishes. Gives none if their outputs must be encoded one by one."""
     first, ends = jobs[0], list(accumulate([len(job.bundle) for job in jobs], initial=0))
-    if ends[-1] == 1 or first.bundle.is_json or first.endpoint.padding.trimmed:
+    if ends[-1] == 1 or first.bundle.is_json or first.served.padding.trimmed:
         return []
     selected = {name: outputs[name] for name in first.bundle.options.outputs or outputs}
     values = codec.encode_parts(selected, ends[-1], drop_axis=first.form.is_one_row)
@@ -48,13 +48,13 @@ def _one_by_one(jobs: list[Checked], outputs: Tensors) -> list[Outcome]:
 
 
 def _outcome(one: Checked, outputs: Tensors) -> Outcome:
-    bundle, endpoint = one.bundle, one.endpoint
-    if endpoint.padding.trimmed:
-        outputs = endpoint.padding.trim(outputs, one.inputs)
+    bundle, served = one.bundle, one.served
+    if served.padding.trimmed:
+        outputs = served.padding.trim(outputs, one.inputs)
     if bundle.options.outputs:
         outputs = {name: outputs[name] for name in bundle.options.outputs}
     if one.form.is_one_row:
-        specs = endpoint.signature.outputs
+        specs = served.signature.outputs
         outputs = {
             name: _only_row(t) if specs[name].shape is None or specs[name].has_free_rows else t
             for name, t in outputs.items()

@@ -52,7 +52,7 @@ class Runner:
         started: list[Checked] = []
         for priority, group in groupby(batch.jobs, _priority_of):
             jobs = list(group)
-            bundles, version = [job.bundle for job in jobs], jobs[0].endpoint.version
+            bundles, version = [job.bundle for job in jobs], jobs[0].served.version
             runs[priority], refused = self._leases.start(bundles, version)
             if refused:
                 jobs = [one for one in singles_of(jobs) if one.bundle.entry_ids[0] not in refused]
@@ -86,7 +86,7 @@ class Runner:
         progress = self._progress.setdefault(job, _Progress(job.rows))
         with progress.lock:
             if progress.run is None:
-                progress.run, refused = self._leases.start([job.bundle], job.endpoint.version)
+                progress.run, refused = self._leases.start([job.bundle], job.served.version)
                 progress.is_over = bool(refused)
         if progress.is_over:
             step_ended(None)
@@ -100,7 +100,7 @@ class Runner:
                 return
         del self._progress[job]
         steps = [progress.pieces[start] for start in sorted(progress.pieces)]
-        if steps and not job.endpoint.merging.verdict.merges:
+        if steps and not job.served.merging.verdict.merges:
             job.group = None  # Its rows have turned out not to be independent.
             self._run_started([job], {job.bundle.priority: progress.run}, lambda _: None)
         elif steps:
@@ -110,20 +110,20 @@ class Runner:
     def _step(self, jobs: list[Checked], rows: int, step_ended: StepEnded) -> list[Step]:
         """One step for all the jobs; or, if that raises, steps that count single requests."""
         first = jobs[0]
-        endpoint, may_spread = first.endpoint, first.group is not None
+        served, may_spread = first.served, first.group is not None
         merged: Tensors | StepError
         try:
-            merged = merge(endpoint, [job.inputs for job in jobs])
+            merged = merge(served, [job.inputs for job in jobs])
         except StepError as error:
             merged = error
         steps = None
-        with self._one_at_a_time if endpoint.writes_state else self._slots:
+        with self._one_at_a_time if served.writes_state else self._slots:
             began = time.monotonic()
             try:
                 if isinstance(merged, StepError):
                     raise merged
                 with self._meter.under_way:
-                    outputs = run_once(endpoint, merged, rows, may_spread)
+                    outputs = run_once(served, merged, rows, may_spread)
             except StepError as error:
                 steps = self._isolate(singles_of(jobs), rows, error)
             ended = time.monotonic()
@@ -136,7 +136,7 @@ class Runner:
 
     def _isolate(self, singles: list[Checked], rows: int, error: StepError) -> list[Step]:
         first, requests = singles[0], [one.inputs for one in singles]
-        halving = isolate(first.endpoint, requests, rows, first.group is not None, error)
+        halving = isolate(first.served, requests, rows, first.group is not None, error)
         steps: list[Step] = []
         while True:
             with self._meter.under_way:  # Anew for each part, which is a step of its own.
@@ -146,14 +146,14 @@ class Runner:
             steps.append(step)
 
     def _learn_from(self, job: Checked) -> None:
-        endpoint = job.endpoint
-        if endpoint.known_good is None:
-            endpoint.known_good = _first_request(job)
-        if not endpoint.merging.verdict.is_final and job.form.shapes is not None:
+        served = job.served
+        if served.known_good is None:
+            served.known_good = _first_request(job)
+        if not served.merging.verdict.is_final and job.form.shapes is not None:
             padded = _first_request(job)
             with self._slots, self._meter.under_way:
-                endpoint.merging.observe(padded)
+                served.merging.observe(padded)
 
 
 def _first_request(job: Checked) -> Tensors:
-    return merge(job.endpoint, [job.part(0, 1).inputs])
+    return merge(job.served, [job.part(0, 1).inputs])

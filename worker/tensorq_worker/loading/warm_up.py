@@ -10,7 +10,7 @@ from tensorq_broker.wire.tensors import Tensors
 from ..admission.served import ServedSignature, Version
 from ..model import compiling
 from ..model.probe import PROBE_ROWS
-from ..model.protocol import LoadError, Run, StepError
+from ..model.protocol import LoadError, ModelCall, StepError
 from ..model.rows import cut, fill_to
 from ..telemetry import log
 from . import synthetic
@@ -24,73 +24,73 @@ def warm_up(version: Version) -> None:
         return
     for signature, inputs in version.model.examples():
         try:
-            _run_example(version.endpoint(signature or None), inputs)
+            _run_example(version.choose(signature or None), inputs)
         except (Malformed, StepError) as error:
             raise LoadError(f"one of its own warm-up requests fails: {error}") from None
-    for endpoint in version.endpoints.values():
-        sample = accepted_sample(endpoint)
+    for served in version.signatures.values():
+        sample = accepted_sample(served)
         if sample is None:
             continue
-        if not endpoint.merging.verdict.is_final:
-            endpoint.merging.probe_made_up(sample)
-        if endpoint.merging.verdict.merges:
+        if not served.merging.verdict.is_final:
+            served.merging.probe_made_up(sample)
+        if served.merging.verdict.merges:
             with suppress(StepError):  # Such as a full batch that is out of memory.
-                _warm_sizes(endpoint, sample)
-                if version.settings.xla is None and (run := version.model.compiled(endpoint.name)):
-                    _try_compiled(endpoint, run, sample)
+                _warm_sizes(served, sample)
+                if version.settings.xla is None and (run := version.model.compiled(served.name)):
+                    _try_compiled(served, run, sample)
 
 
-def accepted_sample(endpoint: ServedSignature) -> Tensors | None:
+def accepted_sample(served: ServedSignature) -> Tensors | None:
     """Made-up inputs that the model runs on."""
-    for sample in synthetic.guesses(endpoint.signature, PROBE_ROWS):
+    for sample in synthetic.guesses(served.signature, PROBE_ROWS):
         try:
-            _run_everywhere(endpoint, sample)
+            _run_everywhere(served, sample)
         except StepError as error:
-            endpoint.refusal = str(error)
+            served.refusal = str(error)
         else:
-            endpoint.refusal = None
+            served.refusal = None
             return sample
     return None
 
 
-def _run_everywhere(endpoint: ServedSignature, inputs: Tensors) -> None:
-    for _ in range(endpoint.replicas.count):
-        endpoint.replicas.run_whole(endpoint.name, inputs)
-    endpoint.known_good = inputs
+def _run_everywhere(served: ServedSignature, inputs: Tensors) -> None:
+    for _ in range(served.replicas.count):
+        served.replicas.run_whole(served.name, inputs)
+    served.known_good = inputs
 
 
-def _run_example(endpoint: ServedSignature, given: Tensors) -> None:
-    inputs, form = endpoint.fitter.fit(given)
-    if endpoint.padding.fills:
-        (inputs,) = endpoint.padding.pad([inputs])
-    _run_everywhere(endpoint, inputs)
+def _run_example(served: ServedSignature, given: Tensors) -> None:
+    inputs, form = served.fitter.fit(given)
+    if served.padding.fills:
+        (inputs,) = served.padding.pad([inputs])
+    _run_everywhere(served, inputs)
     if form.shapes is not None:
-        endpoint.merging.observe(inputs)
+        served.merging.observe(inputs)
 
 
-def _warm_sizes(endpoint: ServedSignature, sample: Tensors) -> None:
+def _warm_sizes(served: ServedSignature, sample: Tensors) -> None:
     def seconds(rows: int) -> float:
         inputs = fill_to(cut(sample, 0, min(rows, PROBE_ROWS)), rows)
         began = time.perf_counter()
-        endpoint.replicas.run_whole(endpoint.name, inputs)
+        served.replicas.run_whole(served.name, inputs)
         return time.perf_counter() - began
 
-    for size in endpoint.share_sizes:
-        for _ in range(endpoint.replicas.count):
+    for size in served.share_sizes:
+        for _ in range(served.replicas.count):
             seconds(size)
-    for rows in endpoint.share_sizes[:1] or (1, 2):
+    for rows in served.share_sizes[:1] or (1, 2):
         doubled = min(seconds(2 * rows), seconds(2 * rows))
         limit = _CLIFF_FACTOR * doubled + _CLIFF_SECONDS
         # Three times, so that a first run or a busy machine is not taken for a cliff.
         if not all(seconds(rows) > limit for _ in range(3 if limit < 0.1 else 1)):
             break
-        endpoint.share_sizes = (2 * rows, *(s for s in endpoint.share_sizes if s > 2 * rows))
-        log.info("padding_past_cliff", model=endpoint.model_name, slow_rows=rows, to_rows=2 * rows)
+        served.share_sizes = (2 * rows, *(s for s in served.share_sizes if s > 2 * rows))
+        log.info("padding_past_cliff", model=served.model_name, slow_rows=rows, to_rows=2 * rows)
 
 
-def _try_compiled(endpoint: ServedSignature, run: Run, sample: Tensors) -> None:
-    plain = partial(endpoint.replicas.run_whole, endpoint.name)
-    if compiled := compiling.if_faster(plain, run, fill_to(sample, endpoint.share_rows)):
-        endpoint.replicas.compiled[endpoint.name] = compiled
+def _try_compiled(served: ServedSignature, run: ModelCall, sample: Tensors) -> None:
+    plain = partial(served.replicas.run_whole, served.name)
+    if compiled := compiling.if_faster(plain, run, fill_to(sample, served.share_rows)):
+        served.replicas.compiled[served.name] = compiled
         speed_up = round(compiled.speed_up, 2)
-        log.info("compiled", model=endpoint.model_name, signature=endpoint.name, speed_up=speed_up)
+        log.info("compiled", model=served.model_name, signature=served.name, speed_up=speed_up)

@@ -9,7 +9,7 @@ import numpy as np
 from tensorq_broker.wire.tensors import Tensors
 
 from .probe import differing
-from .protocol import Run
+from .protocol import ModelCall
 from .rows import count_rows
 
 # A shorter step is mostly the call, and a longer one would hold the start up.
@@ -24,7 +24,7 @@ _MAX_MAGNITUDE = 1e6
 
 @dataclass(frozen=True)
 class Compiled:
-    run: Run
+    run: ModelCall
     rows: int  # Any other number would be compiled anew.
     speed_up: float
 
@@ -37,10 +37,10 @@ class Compiled:
         )
 
 
-def if_faster(plain: Run, compiled: Run, full: Tensors) -> Compiled | None:
+def if_faster(plain: ModelCall, compiled: ModelCall, full: Tensors) -> Compiled | None:
     """`compiled`, if it gives `plain`'s answers to a full batch, and sooner."""
 
-    def seconds(run: Run) -> float:
+    def seconds(run: ModelCall) -> float:
         began = time.perf_counter()
         run(full)
         return time.perf_counter() - began

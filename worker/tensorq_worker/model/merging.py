@@ -9,7 +9,7 @@ from tensorq_broker.wire.signatures import Signature
 from tensorq_broker.wire.tensors import Tensors
 
 from .probe import PROBE_ROWS, Coupled, probe, shape_obstacle
-from .protocol import Run, StepError
+from .protocol import ModelCall, StepError
 from .rows import count_rows, cut, join
 
 _REAL_ROWS = 4
@@ -41,7 +41,7 @@ class Merging:
     """Holds the verdict. Until it is final, requests run alone and their rows are collected."""
 
     def __init__(
-        self, verdict: Verdict, run: Run, most_rows: int, on_change: Callable[[Verdict], None]
+        self, verdict: Verdict, run: ModelCall, most_rows: int, on_change: Callable[[Verdict], None]
     ) -> None:
         self.verdict = verdict
         self._run = run

@@ -8,7 +8,7 @@ import numpy as np
 from tensorq_broker.wire.signatures import Signature
 from tensorq_broker.wire.tensors import Array, Ragged, Tensor, Tensors
 
-from .protocol import OutOfMemory, Run, StepError
+from .protocol import ModelCall, OutOfMemory, StepError
 from .rows import count_rows, cut, fill_to, join, row_count
 
 PROBE_ROWS = 6
@@ -37,7 +37,7 @@ def shape_obstacle(signature: Signature) -> str | None:
     return None
 
 
-def probe(run: Run, sample: Tensors, most_rows: int) -> bool:
+def probe(run: ModelCall, sample: Tensors, most_rows: int) -> bool:
     """Compare runs of the sample's rows, merged and apart.
 
     Raises `Coupled` if they disagree, and `StepError` if the model refuses the sample. Returns
@@ -77,7 +77,7 @@ def _parts(rows: int) -> Iterator[tuple[int, int]]:
         yield half, rows
 
 
-def _try_other_neighbours(run: Run, sample: Tensors, merged: Tensors) -> None:
+def _try_other_neighbours(run: ModelCall, sample: Tensors, merged: Tensors) -> None:
     rows = count_rows(sample)
     for row in (0, rows - 1):
         own = cut(sample, row, row + 1)

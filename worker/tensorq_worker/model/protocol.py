@@ -9,7 +9,7 @@ from tensorq_broker.wire.tensors import Tensors
 
 from ..config.settings import Settings
 
-Run = Callable[[Tensors], Tensors]
+ModelCall = Callable[[Tensors], Tensors]
 
 
 class LoadError(Exception):
@@ -38,7 +38,7 @@ class Model(Protocol):
     def examples(self) -> Sequence[tuple[str, Tensors]]:
         """Warm-up requests that came with the model, each with its signature's name."""
 
-    def compiled(self, signature: str) -> Run | None:
+    def compiled(self, signature: str) -> ModelCall | None:
         """The signature on the only replica, through a compiler, if that is known to be safe."""
 
     def run(self, signature: str, shares: Sequence[Tensors | None]) -> Sequence[Tensors | None]:

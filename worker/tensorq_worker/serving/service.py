@@ -138,7 +138,7 @@ class Service:
                 devices=list(version.model.devices),
                 rows_per_replica=version.replicas.rows,
                 max_batch_size=self.settings.max_batch_size,
-                merging=[n for n, e in version.endpoints.items() if e.merging.verdict.merges],
+                merging=[n for n, e in version.signatures.items() if e.merging.verdict.merges],
                 lease_ms=round(self.settings.lease * 1000),
                 step_started_at=None if since is None else self.consumer.redis_ms(since),
             )

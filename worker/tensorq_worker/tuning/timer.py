@@ -35,31 +35,31 @@ def answer(messages: Iterator[Any]) -> Iterator[dict[str, Any]]:
     version = load_once(order["path"], order["settings"] | {"max_batch_size": 1}, runtime.prepare)
     if version.model.writes_state:
         raise LoadError("the model writes state, so it is never run for a measurement")
-    endpoint = version.endpoint(order["signature"])
-    sample = _sample(endpoint, order["inputs"])
-    merges = endpoint.merging.verdict.merges
-    outputs = endpoint.replicas.run_whole(endpoint.name, sample)
+    served = version.choose(order["signature"])
+    sample = _sample(served, order["inputs"])
+    merges = served.merging.verdict.merges
+    outputs = served.replicas.run_whole(served.name, sample)
     reference = codec.decode(order["reference"]) if order["reference"] else outputs
     yield {"reference": codec.encode(outputs), "merges": merges}
 
     for rows, concurrency in messages:
         inputs, expected = (_resized(t, rows) if merges else t for t in (sample, reference))
-        step = partial(run_once, endpoint, inputs, rows, merges)
+        step = partial(run_once, served, inputs, rows, merges)
         agrees = differing(expected, step(), ACROSS_SIZES) is None
         seconds, rate = _time(step, concurrency)
         yield {"step": seconds, "rate": rate * rows, "agrees": agrees}
 
 
-def _sample(endpoint: ServedSignature, given: bytes | None) -> Tensors:
+def _sample(served: ServedSignature, given: bytes | None) -> Tensors:
     if given is None:
-        sample = endpoint.known_good or accepted_sample(endpoint)
+        sample = served.known_good or accepted_sample(served)
         if sample is None:
-            raise LoadError(f"it raises on made-up input ({endpoint.refusal}); pass --inputs FILE")
+            raise LoadError(f"it raises on made-up input ({served.refusal}); pass --inputs FILE")
         return sample
-    inputs, form = endpoint.fitter.fit(codec.decode(given))
-    sample = merge(endpoint, [inputs])
+    inputs, form = served.fitter.fit(codec.decode(given))
+    sample = merge(served, [inputs])
     if form.shapes is not None:
-        endpoint.merging.observe(sample)
+        served.merging.observe(sample)
     return sample
 
 

@@ -261,7 +261,7 @@ def test_a_model_that_calls_python_gets_one_line(tf, export, load):
 def test_xla_gives_the_same_answers_on_a_few_sizes(tf, export, client, serve_path):
     running = serve_path(export(lambda x: {"y": 2 * x}, tf.TensorSpec([None])), xla=True)
     assert client.predict("m", [1, 2, 3, 4, 5])["y"].tolist() == [2, 4, 6, 8, 10]
-    assert running.service.version.endpoint(None).share_sizes == (1, 4, 16, 64)
+    assert running.service.version.choose(None).share_sizes == (1, 4, 16, 64)
 
 
 def field(number, payload):
@@ -278,7 +278,7 @@ def test_warm_up_runs_the_models_own_requests(tf, export, versions, text):
     with tf.io.TFRecordWriter(str(path / "assets.extra/tf_serving_warmup_requests")) as writer:
         writer.write(field(6, field(1, request)))
     if text == b"7":
-        assert versions(path).first().endpoint(None).known_good["x"].tolist() == [b"7"]
+        assert versions(path).first().choose(None).known_good["x"].tolist() == [b"7"]
     else:
         with pytest.raises(LoadError, match="its own warm-up requests fails"):
             versions(path).first()

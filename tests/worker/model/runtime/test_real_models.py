@@ -95,7 +95,7 @@ def test_no_reply_holds_another_callers_text(replicas, serve_path, client):
 @pytest.mark.parametrize("model", ["tfs_regress_only", "rust_two_tags"])
 def test_the_only_signature_is_the_default(replicas, model, versions):
     version = versions(FOLDER / model, replicas).first()
-    assert "regress" in version.endpoint(None).name
+    assert "regress" in version.choose(None).name
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from tensorq_broker.wire.tensors import DTYPES, Array, Ragged, Tensors
 
 from ...config.settings import Settings
 from ...telemetry import log
-from ..protocol import LoadError, Run
+from ..protocol import LoadError, ModelCall
 from .copies import Copy, GraphCopy, ObjectCopy
 from .devices import Devices
 from .errors import step_error, summary
 from .metagraph import MetaGraph, Wiring
-from .steps import Step, trace
+from .steps import Traced, trace
 from .warmup_requests import read_warmup_requests
 
 
@@ -39,7 +39,7 @@ class SavedModel:
     def examples(self) -> Sequence[tuple[str, Tensors]]:
         return read_warmup_requests(self._path)
 
-    def compiled(self, signature: str) -> Run | None:
+    def compiled(self, signature: str) -> ModelCall | None:
         wiring = self._wirings[signature]
         can_compile = self.devices == ("cpu:0",) and isinstance(self._copies[0], ObjectCopy)
         if not (can_compile and wiring.is_small and wiring.is_plain):
@@ -51,7 +51,7 @@ class SavedModel:
         return _run(self._steps[signature], self._wirings[signature], shares)
 
 
-def _run(step: Step, wiring: Wiring, shares: Sequence[Tensors | None]) -> list[Tensors | None]:
+def _run(step: Traced, wiring: Wiring, shares: Sequence[Tensors | None]) -> list[Tensors | None]:
     try:
         fed = [None if share is None else _feed(wiring, share) for share in shares]
         # A resting replica must be fed something, and never looks at it.
@@ -68,7 +68,7 @@ def _run(step: Step, wiring: Wiring, shares: Sequence[Tensors | None]) -> list[T
         raise step_error(error) from None
 
 
-def _load(meta: MetaGraph, devices: Devices, xla: bool) -> tuple[list[Copy], dict[str, Step]]:
+def _load(meta: MetaGraph, devices: Devices, xla: bool) -> tuple[list[Copy], dict[str, Traced]]:
     _check_assets(meta)
     ways: list[Callable[[str], Copy]] = []
     if meta.is_object_based and not meta.has_pinned_devices:

@@ -13,10 +13,10 @@ from .devices import Devices
 from .metagraph import Wiring
 
 # From each replica's inputs, and with several replicas which of them are to run, to all outputs.
-Step = Callable[[list[Array]], Sequence[tf.Tensor]]
+Traced = Callable[[list[Array]], Sequence[tf.Tensor]]
 
 
-def trace(devices: Devices, copies: list[Copy], wiring: Wiring, xla: bool) -> Step:
+def trace(devices: Devices, copies: list[Copy], wiring: Wiring, xla: bool) -> Traced:
     """One function for all shapes."""
     calls = [copy.bind(wiring) for copy in copies]
     if xla:
@@ -45,7 +45,7 @@ def trace(devices: Devices, copies: list[Copy], wiring: Wiring, xla: bool) -> St
     return lambda arrays: tf.nest.flatten(function(*map(tf.constant, arrays)))
 
 
-def _as_one_op(function: Any) -> Step:
+def _as_one_op(function: Any) -> Traced:
     """A plain call spends longer on its arguments than a small model does on its rows.
 
     Not for a large graph: the op runs its nodes one after another, and TensorFlow keeps the graph

@@ -1,0 +1,1 @@
+"""TensorFlow Serving's and Triton's protocols, in front of the SDK."""
