@@ -14,7 +14,7 @@ from tensorq_broker.queue import scripts
 from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.wire import codec
 from tensorq_cli.main import main
-from tensorq_worker.execution.leases import Leases
+from tensorq_worker.execution.attempts import Attempts
 from tensorq_worker.model import runtime
 from tensorq_worker.model.protocol import StepError
 from tests.support.models import Function, spec
@@ -22,7 +22,7 @@ from tests.support.models import Function, spec
 from . import history as h
 
 history = h.History(os.environ["HISTORY"])
-real_prepare, real_start, real_settle = runtime.prepare, Leases.start, Consumer.settle
+real_prepare, real_start, real_settle = runtime.prepare, Attempts.start, Consumer.settle
 
 
 class Watched:
@@ -84,7 +84,7 @@ def settle(self, outcomes, *arguments):
 
 
 if __name__ == "__main__":
-    runtime.prepare, Leases.start, Consumer.settle = prepare, start, settle
+    runtime.prepare, Attempts.start, Consumer.settle = prepare, start, settle
     if os.environ.get("WITHOUT_OWNER_CHECK"):
         for script in (scripts.START, scripts.SETTLE):
             check = b"ownership(entries, stream, worker, first, last)"

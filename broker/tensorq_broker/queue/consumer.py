@@ -24,8 +24,8 @@ from .producer import Producer
 from .records import ErrorCode
 
 T = TypeVar("T")
-Verdict = Literal["not_owned", "taken", "expired", "spent"]
-Kind = Literal["outputs", "outputs_json"] | ErrorCode
+Refusal = Literal["not_owned", "taken", "expired", "spent"]
+OutcomeKind = Literal["outputs", "outputs_json"] | ErrorCode
 
 # The idle time of entries that were handed back: longer than any lease.
 HANDED_BACK_MS = 30 * 86_400_000
@@ -37,7 +37,7 @@ _MAX_RIDING_BYTES = 2**16
 
 class Outcome(NamedTuple):
     bundle: Bundle
-    kind: Kind
+    kind: OutcomeKind
     values: list[bytes]  # Each request's outputs, or its error's message.
 
     @classmethod
@@ -47,11 +47,11 @@ class Outcome(NamedTuple):
         return cls(bundle, code, [message.encode()] * len(bundle))
 
 
-class Run(NamedTuple):
+class Attempt(NamedTuple):
     """What the requests of one settle have in common. All zero for those that never started."""
 
     version: int = 0
-    attempt: int = 0
+    number: int = 0
     started_at: int = 0
     batch_rows: int = 0
 
@@ -159,8 +159,8 @@ class Consumer:
 
     def start(
         self, bundles: Sequence[Bundle], version: int, max_attempts: int, attempt: int
-    ) -> tuple[int, dict[str, Verdict]]:
-        """Returns Redis's time, and by entry id the verdicts on those that may not run."""
+    ) -> tuple[int, dict[str, Refusal]]:
+        """Returns Redis's time, and by entry id the refusals on those that may not run."""
         expiries = {
             entry: arrival_ms(entry) + bundle.options.expires_in_ms
             for bundle in bundles
@@ -173,30 +173,30 @@ class Consumer:
         arguments.append(json.dumps(expiries) if expiries else "{}")
         arguments.append(Names(_joined([bundle.entry_ids for bundle in bundles])))
         now, *refusals = self._run(scripts.START, keys, arguments)
-        return now, {entry.decode(): verdict.decode() for entry, verdict in refusals}
+        return now, {entry.decode(): refusal.decode() for entry, refusal in refusals}
 
     def settle(
-        self, outcomes: Sequence[Outcome], run: Run, counters: Mapping[str, int]
+        self, outcomes: Sequence[Outcome], attempt: Attempt, counters: Mapping[str, int]
     ) -> set[str]:
         """Returns the entries whose outcome was not this worker's to write."""
         bundles, grouped = [outcome.bundle for outcome in outcomes], self._grouped(outcomes)
         request_ids = _joined([group.request_ids for group in grouped.values()])
         keys: list[Argument] = [self.keys.streams[bundles[0].priority], self.keys.stats]
         keys += (self.keys.dead, self.keys.records(request_ids))
-        arguments = [*self._scope(bundles), run.version, run.batch_rows, run.started_at]
+        arguments = [*self._scope(bundles), attempt.version, attempt.batch_rows, attempt.started_at]
         arguments += (json.dumps(counters), len(request_ids))
         arguments.append(Names(_joined([group.entry_ids for group in grouped.values()])))
         arguments.append(_joined([group.values for group in grouped.values()]))
         for (reply, ttl_ms, kind), group in grouped.items():
             sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
-            rides = kind == "outputs" and run.attempt == 1 and sum(sizes) <= _MAX_RIDING_BYTES
+            rides = kind == "outputs" and attempt.number == 1 and sum(sizes) <= _MAX_RIDING_BYTES
             arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if rides else "")
             if reply:
                 keys.append(self.keys.inbox(reply))
         return {entry.decode() for entry in self._run(scripts.SETTLE, keys, arguments)}
 
-    def _grouped(self, outcomes: Sequence[Outcome]) -> dict[tuple[str, int, Kind], _Group]:
-        grouped: dict[tuple[str, int, Kind], _Group] = defaultdict(_Group)
+    def _grouped(self, outcomes: Sequence[Outcome]) -> dict[tuple[str, int, OutcomeKind], _Group]:
+        grouped: dict[tuple[str, int, OutcomeKind], _Group] = defaultdict(_Group)
         for bundle, kind, values in outcomes:
             ttl_ms = bundle.options.result_ttl_ms or self._result_ttl_ms
             for start, stop in runs(bundle.replies):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tensorq_broker.errors import Refused
-from tensorq_broker.queue.consumer import HANDED_BACK_MS, Consumer, Outcome, Run
+from tensorq_broker.queue.consumer import HANDED_BACK_MS, Attempt, Consumer, Outcome
 from tensorq_broker.queue.keys import Keys
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
@@ -36,7 +36,7 @@ def start(consumer, bundles, attempt=1, max_attempts=3):
 
 def settle(consumer, bundles, outputs=b"\x80"):
     outcomes = [Outcome(bundle, "outputs", [outputs] * len(bundle)) for bundle in bundles]
-    return sorted(consumer.settle(outcomes, Run(1, 1, 1, 1), {}))
+    return sorted(consumer.settle(outcomes, Attempt(1, 1, 1, 1), {}))
 
 
 def ids(bundles):

@@ -13,7 +13,7 @@ from tensorq_worker.batching.handoff import Ended, Handoff
 from tensorq_worker.batching.scheduler import AUTO_TIMEOUT, BatchPolicy, Scheduler
 
 
-def job(rows=1, at=0.0, group="a", size=1, requests=1):
+def checked(rows=1, at=0.0, group="a", size=1, requests=1):
     ids = [f"{round(at * 1000) + n}-0" for n in range(requests)]
     inputs = [bytes(size)] * requests
     bundle = Bundle("normal", Options(), False, None, ids, ids, [""] * requests, inputs)
@@ -22,33 +22,33 @@ def job(rows=1, at=0.0, group="a", size=1, requests=1):
     )
 
 
-def holding(*jobs, low=(), max_rows=8, timeout=2.0):
+def holding(*requests, low=(), max_rows=8, timeout=2.0):
     scheduler = Scheduler(BatchPolicy(max_rows, timeout, max_bytes=100))
-    scheduler.add(jobs, "normal")
+    scheduler.add(requests, "normal")
     scheduler.add(low, "low")
     return scheduler
 
 
 def test_a_lone_request_waits_exactly_the_timeout_from_its_arrival():
-    scheduler = holding(job(at=1.0))
+    scheduler = holding(checked(at=1.0))
     assert (scheduler.take(2.999), scheduler.next_due()) == (None, 3.0)
     assert scheduler.take(3.0).rows == 1
 
 
 def test_a_full_batch_goes_at_once_and_the_request_past_the_limit_starts_the_next():
-    jobs = [job(3), job(3), job(3)]
-    scheduler = holding(*jobs)
-    assert scheduler.take(0).jobs == jobs[:2]
+    requests = [checked(3), checked(3), checked(3)]
+    scheduler = holding(*requests)
+    assert scheduler.take(0).requests == requests[:2]
     assert scheduler.take(0) is None
-    assert scheduler.take(2).jobs == jobs[2:]
+    assert scheduler.take(2).requests == requests[2:]
 
 
-def test_a_job_of_several_requests_is_cut_between_two_of_them():
-    scheduler = holding(job(1), job(2, at=1, requests=5))
+def test_a_bundle_of_several_requests_is_cut_between_two_of_them():
+    scheduler = holding(checked(1), checked(2, at=1, requests=5))
     first = scheduler.take(0)
-    assert (first.rows, first.jobs[1].inputs["x"].tolist()) == (7, [0, 1, 2, 3, 4, 5])
+    assert (first.rows, first.requests[1].inputs["x"].tolist()) == (7, [0, 1, 2, 3, 4, 5])
     assert (scheduler.room("normal"), scheduler.next_due()) == ((4, 98), 1.003 + 2)
-    (rest,) = scheduler.take(9).jobs
+    (rest,) = scheduler.take(9).requests
     assert (rest.bundle.entry_ids, rest.inputs["x"].tolist()) == (
         ["1003-0", "1004-0"],
         [6, 7, 8, 9],
@@ -56,13 +56,13 @@ def test_a_job_of_several_requests_is_cut_between_two_of_them():
 
 
 def test_shapes_group_whether_adjacent_or_not_and_the_oldest_goes_first():
-    b1, a, b2 = job(group="b", at=0), job(at=1), job(group="b", at=2)
+    b1, a, b2 = checked(group="b", at=0), checked(at=1), checked(group="b", at=2)
     scheduler = holding(a, b1, b2)
-    assert [scheduler.take(9).jobs for _ in range(2)] == [[b1, b2], [a]]
+    assert [scheduler.take(9).requests for _ in range(2)] == [[b1, b2], [a]]
 
 
 def test_a_large_request_goes_in_pieces_unless_it_must_run_whole():
-    scheduler = holding(job(20), job(20, at=1, group=None))
+    scheduler = holding(checked(20), checked(20, at=1, group=None))
     batches = [scheduler.take(9) for _ in range(4)]
     assert [(b.rows, b.span) for b in batches] == [
         (8, (0, 8)),
@@ -74,35 +74,35 @@ def test_a_large_request_goes_in_pieces_unless_it_must_run_whole():
 
 
 def test_low_priority_gets_only_spare_room():
-    live, low = job(5, at=1), [job(2), job(2), job(8)]
+    live, low = checked(5, at=1), [checked(2), checked(2), checked(8)]
     scheduler = holding(live, low=low)
-    assert scheduler.take(9).jobs == [live, low[0]]
+    assert scheduler.take(9).requests == [live, low[0]]
     assert scheduler.room("normal") == (8, 100)
     scheduler.is_fetching["normal"] = True
     assert scheduler.take(9) is None
 
 
 def test_a_backlog_is_not_served_in_half_batches():
-    scheduler = holding(job())
+    scheduler = holding(checked())
     scheduler.is_fetching["normal"] = True
     assert (scheduler.take(9), scheduler.next_due()) == (None, math.inf)
 
 
 def test_auto_waits_only_while_more_rows_seem_to_be_coming():
-    scheduler = holding(job(), job(), timeout=None)
+    scheduler = holding(checked(), checked(), timeout=None)
     assert scheduler.take(0).rows == 2
-    scheduler.add([job(at=0.01)], "normal")
+    scheduler.add([checked(at=0.01)], "normal")
     assert scheduler.next_due() == 0.01 + AUTO_TIMEOUT
     assert scheduler.take(0.02).rows == 1
-    scheduler.add([job(at=0.03)], "normal")
+    scheduler.add([checked(at=0.03)], "normal")
     assert scheduler.take(0.03).rows == 1
 
 
-@pytest.mark.parametrize("jobs", [[job(size=100)], [job(group=n) for n in range(32)]])
-def test_when_no_more_may_be_held_a_partial_batch_goes(jobs):
-    scheduler = holding(*jobs)
+@pytest.mark.parametrize("requests", [[checked(size=100)], [checked(group=n) for n in range(32)]])
+def test_when_no_more_may_be_held_a_partial_batch_goes(requests):
+    scheduler = holding(*requests)
     assert scheduler.room("normal") == (0, 0)
-    assert scheduler.take(0).jobs == jobs[:1]
+    assert scheduler.take(0).requests == requests[:1]
 
 
 class TestTheEndOfTheHandoff:
@@ -111,7 +111,7 @@ class TestTheEndOfTheHandoff:
         return Handoff(BatchPolicy(2, 3600, 100), clock=lambda: 0.0)
 
     def finish(self, handoff, added, taken_before=0, gate=None):
-        """Add jobs, end once `taken_before` batches are taken, and return each batch's rows."""
+        """Add requests, end once `taken_before` batches are taken, and return each batch's rows."""
         taken = threading.Semaphore(0)
 
         def consume():
@@ -126,7 +126,7 @@ class TestTheEndOfTheHandoff:
 
         with ThreadPoolExecutor(1) as threads:
             consumed = threads.submit(consume)
-            handoff.add([job() for _ in range(added)], "normal", more_is_coming=False)
+            handoff.add([checked() for _ in range(added)], "normal", more_is_coming=False)
             for _ in range(taken_before):
                 assert taken.acquire(timeout=30)
             handoff.end()
@@ -152,4 +152,4 @@ class TestTheEndOfTheHandoff:
         handoff.end()
         assert handoff.take() is None
         with pytest.raises(Ended):
-            handoff.add([job()], "normal", more_is_coming=False)
+            handoff.add([checked()], "normal", more_is_coming=False)

@@ -156,7 +156,7 @@ def test_an_entry_id_in_the_future_waits_only_the_timeout(serve, redis, key):
 
 
 def test_a_result_over_the_limit_fails_alone(serve, client, monkeypatch):
-    monkeypatch.setattr("tensorq_worker.execution.leases.MAX_RESULT_BYTES", 100)
+    monkeypatch.setattr("tensorq_worker.execution.attempts.MAX_RESULT_BYTES", 100)
     large, small = client.submit("m", column(0, 30)), client.submit("m", row(1))
     serve()
     with pytest.raises(tensorq.ModelError, match="the limit is 100"):

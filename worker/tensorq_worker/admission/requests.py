@@ -25,7 +25,7 @@ class Checked:
     served: ServedSignature
     inputs: Tensors
     form: Form  # Of each request.
-    group: Hashable | None  # Jobs of one group may share a step. None runs whole and alone.
+    group: Hashable | None  # Requests of one group may share a step. None runs whole and alone.
     admitted: float
     next_row: int = 0  # The rows before it have gone into batches.
 
@@ -51,28 +51,32 @@ class Checked:
         return Checked(bundle, self.served, inputs, self.form, self.group, self.admitted)
 
 
-def singles_of(jobs: list[Checked]) -> list[Checked]:
-    """A job for each of their requests."""
-    return [job.part(place, place + 1) for job in jobs for place in range(len(job.bundle))]
+def singles_of(requests: list[Checked]) -> list[Checked]:
+    """A request for each of their requests."""
+    return [
+        request.part(place, place + 1)
+        for request in requests
+        for place in range(len(request.bundle))
+    ]
 
 
 def admit(
     bundles: list[Bundle], version: Version, now: float
 ) -> tuple[list[Checked], list[Outcome]]:
-    """Decode and check requests. Returns the jobs, and the failure of each bad request."""
-    jobs, refusals = [], []
+    """Decode and check requests. Returns the requests, and the failure of each bad request."""
+    requests, refusals = [], []
     for bundle in bundles:
         for start, stop in runs(list(map(len, bundle.inputs))):
             of_one_size = bundle.part(start, stop)
-            if stop - start > 1 and (job := _admit_together(of_one_size, version, now)):
-                jobs.append(job)
+            if stop - start > 1 and (request := _admit_together(of_one_size, version, now)):
+                requests.append(request)
                 continue
             for one in of_one_size.each():
                 try:
-                    jobs.append(_admit_alone(one, version, now))
+                    requests.append(_admit_alone(one, version, now))
                 except Exception as problem:  # Whatever checking it raises, it is this one's fault.
                     refusals.append(Outcome.failure(one, "invalid_input", problem))
-    return jobs, refusals
+    return requests, refusals
 
 
 def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | None:

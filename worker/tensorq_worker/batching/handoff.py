@@ -53,12 +53,12 @@ class Handoff:
         with self._lock:
             return not self._scheduler
 
-    def add(self, jobs: list[Checked], priority: Priority, more_is_coming: bool) -> None:
+    def add(self, requests: list[Checked], priority: Priority, more_is_coming: bool) -> None:
         with self._lock:
             if self._is_ended:
                 raise Ended("nothing can be added after the end")
             self._scheduler.is_fetching[priority] = more_is_coming
-            self._scheduler.add(jobs, priority)
+            self._scheduler.add(requests, priority)
             # Taking it here makes room at once, so this thread need not sleep and be woken.
             if self._idle > len(self._dealt) and (batch := self._take_due(self._clock())):
                 self._dealt.append(batch)
@@ -125,9 +125,9 @@ class Handoff:
 
     def withdraw_unbegun(self) -> list[Checked]:
         with self._lock:
-            jobs = self._scheduler.withdraw_unbegun()
+            requests = self._scheduler.withdraw_unbegun()
             self._has_work.notify_all()
-            return jobs
+            return requests
 
     def _is_free(self) -> bool:
         return self._stepping < (1 if self.one_at_a_time else self._concurrency)
@@ -149,7 +149,7 @@ class Handoff:
         """Waking a thread costs as much as a small step, so only those with work are woken."""
         self._stepping += 1
         self._unsettled += 1
-        for priority in {job.bundle.priority for job in batch.jobs}:
+        for priority in {request.bundle.priority for request in batch.requests}:
             if self._scheduler.room(priority)[0]:
                 self._has_room[priority].notify()
         if self._scheduler and (self._stepping < self._concurrency or not batch.is_continued):

@@ -24,19 +24,19 @@ class BatchPolicy:
 
 
 class Batch(NamedTuple):
-    jobs: list[Checked]
+    requests: list[Checked]
     rows: int
-    span: tuple[int, int] | None = None  # The rows to run, if its one job takes several steps.
+    span: tuple[int, int] | None = None  # The rows to run, if its one request takes several steps.
 
     @property
     def is_continued(self) -> bool:
-        return self.span is not None and self.span[1] < self.jobs[0].rows
+        return self.span is not None and self.span[1] < self.requests[0].rows
 
 
 @dataclass
 class _Group:
-    jobs: deque[Checked] = field(default_factory=deque)
-    load: int = 0  # Waiting rows; a job that runs alone counts as a full batch.
+    requests: deque[Checked] = field(default_factory=deque)
+    load: int = 0  # Waiting rows; a request that runs alone counts as a full batch.
 
 
 class Scheduler:
@@ -54,13 +54,13 @@ class Scheduler:
     def __bool__(self) -> bool:
         return any(self._groups.values())
 
-    def add(self, jobs: Iterable[Checked], priority: Priority) -> None:
+    def add(self, requests: Iterable[Checked], priority: Priority) -> None:
         groups, max_rows = self._groups[priority], self._policy.max_rows
-        for job in jobs:
-            group = groups.get(job.group) or groups.setdefault(job.group, _Group())
-            group.jobs.append(job)
-            group.load += load_of(job, max_rows)
-            self._bytes[priority] += job.size
+        for request in requests:
+            group = groups.get(request.group) or groups.setdefault(request.group, _Group())
+            group.requests.append(request)
+            group.load += load_of(request, max_rows)
+            self._bytes[priority] += request.size
 
     def room(self, priority: Priority) -> tuple[int, int]:
         """How many more rows and bytes to claim. Low-priority work never takes normal's room."""
@@ -83,9 +83,9 @@ class Scheduler:
             groups = self._groups[priority]
             due = [key for key, at in self._due_times(priority) if at <= now]
             if due:
-                key = min(due, key=lambda key: groups[key].jobs[0].arrival)
+                key = min(due, key=lambda key: groups[key].requests[0].arrival)
                 group = groups[key]
-                if ahead and (group.load < self._policy.max_rows or group.jobs[0].next_row):
+                if ahead and (group.load < self._policy.max_rows or group.requests[0].next_row):
                     return None
                 batch = self._pack(priority, key)
                 self._last_rows, self._last_active = batch.rows, now
@@ -104,13 +104,15 @@ class Scheduler:
         self._last_active = now
 
     def withdraw_unbegun(self) -> list[Checked]:
-        """Remove the jobs of which no row has gone into a batch."""
+        """Remove the requests of which no row has gone into a batch."""
         withdrawn = []
         for priority in PRIORITIES:
-            jobs = [job for group in self._groups[priority].values() for job in group.jobs]
+            requests = [
+                request for group in self._groups[priority].values() for request in group.requests
+            ]
             self._groups[priority], self._bytes[priority] = {}, 0
-            self.add((job for job in jobs if job.next_row), priority)
-            withdrawn += [job for job in jobs if not job.next_row]
+            self.add((request for request in requests if request.next_row), priority)
+            withdrawn += [request for request in requests if not request.next_row]
         return withdrawn
 
     def _awaits_fetch(self, priority: Priority) -> bool:
@@ -132,7 +134,7 @@ class Scheduler:
         load = group.load + (low.load if low else 0)
         if load >= policy.max_rows:
             return -math.inf
-        arrival = group.jobs[0].arrival
+        arrival = group.requests[0].arrival
         if policy.timeout is not None:
             return arrival + policy.timeout if policy.timeout else -math.inf
         # The callers of the last batch tend to come back together.
@@ -142,7 +144,7 @@ class Scheduler:
     def _pack(self, priority: Priority, key: Hashable) -> Batch:
         max_rows = self._policy.max_rows
         group = self._groups[priority][key]
-        head = group.jobs[0]
+        head = group.requests[0]
         if key is None:
             return Batch(self._pop(priority, key, max_rows), head.rows)
         if head.form.rows > max_rows:
@@ -153,31 +155,35 @@ class Scheduler:
                 group.load -= max_rows
             head.next_row = span[1]
             return Batch([head], span[1] - span[0], span)
-        jobs = self._pop(priority, key, max_rows)
-        rows = sum(job.rows for job in jobs)
+        requests = self._pop(priority, key, max_rows)
+        rows = sum(request.rows for request in requests)
         low = self._groups["low"].get(key)
-        if priority == "normal" and low and not low.jobs[0].next_row:
+        if priority == "normal" and low and not low.requests[0].next_row:
             spare = self._pop("low", key, max_rows - rows)
-            jobs, rows = jobs + spare, rows + sum(job.rows for job in spare)
-        return Batch(jobs, rows)
+            requests, rows = requests + spare, rows + sum(request.rows for request in spare)
+        return Batch(requests, rows)
 
     def _pop(self, priority: Priority, key: Hashable, room: int) -> list[Checked]:
         """Requests from the head of a group, for as long as they fit."""
-        group, max_rows, jobs = self._groups[priority][key], self._policy.max_rows, []
-        while group.jobs and (load := load_of(group.jobs[0], max_rows)) <= room:
-            jobs.append(group.jobs.popleft())
+        group, max_rows, requests = self._groups[priority][key], self._policy.max_rows, []
+        while group.requests and (load := load_of(group.requests[0], max_rows)) <= room:
+            requests.append(group.requests.popleft())
             group.load -= load
             room -= load
-        if group.jobs and len((head := group.jobs[0]).bundle) > 1 and head.form.rows <= room:
+        if (
+            group.requests
+            and len((head := group.requests[0]).bundle) > 1
+            and head.form.rows <= room
+        ):
             count = room // head.form.rows
-            jobs.append(head.part(0, count))
-            group.jobs[0] = head.part(count, len(head.bundle))
-            group.load -= jobs[-1].rows
-        self._bytes[priority] -= sum(job.size for job in jobs)
-        if not group.jobs:
+            requests.append(head.part(0, count))
+            group.requests[0] = head.part(count, len(head.bundle))
+            group.load -= requests[-1].rows
+        self._bytes[priority] -= sum(request.size for request in requests)
+        if not group.requests:
             del self._groups[priority][key]
-        return jobs
+        return requests
 
 
-def load_of(job: Checked, max_rows: int) -> int:
-    return max_rows if job.group is None else job.rows - job.next_row
+def load_of(request: Checked, max_rows: int) -> int:
+    return max_rows if request.group is None else request.rows - request.next_row

@@ -1,7 +1,6 @@
 """Running a batch so that each request gets its own rows, and a bad one fails alone."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from tensorq_broker.wire.tensors import Tensors
 
@@ -10,33 +9,13 @@ from ..model.merging import Verdict
 from ..model.protocol import OutOfMemory, StepError
 from ..model.replicas import Misaligned
 from ..model.rows import count_rows, cut, join
+from .step import StepResult, merge, run_once
+
+__all__ = ["Broken", "isolate", "merge", "rejoin", "run_once"]
 
 
 class Broken(Exception):
     """An input that has worked now raises: the fault is the worker's, not a request's."""
-
-
-class Step(NamedTuple):
-    """What came of the next few of a batch's requests, which ran together."""
-
-    requests: int
-    rows: int
-    result: Tensors | StepError
-
-
-def merge(served: ServedSignature, requests: Sequence[Tensors]) -> Tensors:
-    try:
-        return join(served.padding.pad(requests) if served.padding.fills else requests)
-    except MemoryError:
-        raise OutOfMemory("out of memory while padding and merging") from None
-
-
-def run_once(served: ServedSignature, merged: Tensors, rows: int, may_spread: bool) -> Tensors:
-    if may_spread and not served.merging.verdict.merges:
-        raise Misaligned(served.merging.verdict.reason)  # Found since it was admitted.
-    if may_spread:
-        return served.replicas.run_spread(served.name, merged, served.share_sizes)
-    return served.replicas.run_whole(served.name, merged, rows)
 
 
 def isolate(
@@ -45,7 +24,7 @@ def isolate(
     rows: int,
     may_spread: bool,
     error: StepError,
-) -> Iterator[Step]:
+) -> Iterator[StepResult]:
     """Deal with requests whose step raised `error`, by halving until the guilty stand alone."""
     if isinstance(error, Misaligned) and served.merging.verdict.merges:
         served.merging.decide(Verdict(False, str(error)))
@@ -57,11 +36,11 @@ def isolate(
         yield from _run(served, requests, rows, may_spread=False)
     elif isinstance(error, OutOfMemory) and may_spread and rows > 1:
         step = _run_in_halves(served, requests[0], rows)
-        yield step if served.merging.verdict.merges else Step(1, rows, error)
+        yield step if served.merging.verdict.merges else StepResult(1, rows, error)
     elif fault := served.is_broken():
         raise Broken(f"an input that has worked now raises: {fault}")
     else:
-        yield Step(1, rows, error)
+        yield StepResult(1, rows, error)
 
 
 def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
@@ -77,16 +56,16 @@ def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
 
 def _run(
     served: ServedSignature, requests: Sequence[Tensors], rows: int, may_spread: bool
-) -> Iterator[Step]:
+) -> Iterator[StepResult]:
     try:
         outputs = run_once(served, merge(served, requests), rows, may_spread)
     except StepError as error:
         yield from isolate(served, requests, rows, may_spread, error)
     else:
-        yield Step(len(requests), rows, outputs)
+        yield StepResult(len(requests), rows, outputs)
 
 
-def _run_in_halves(served: ServedSignature, inputs: Tensors, rows: int) -> Step:
+def _run_in_halves(served: ServedSignature, inputs: Tensors, rows: int) -> StepResult:
     spans = ((0, rows // 2), (rows // 2, rows))
     steps = [s for a, b in spans for s in _run(served, [cut(inputs, a, b)], b - a, may_spread=True)]
-    return Step(1, max(step.rows for step in steps), rejoin([step.result for step in steps]))
+    return StepResult(1, max(step.rows for step in steps), rejoin([step.result for step in steps]))

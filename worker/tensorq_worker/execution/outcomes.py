@@ -11,39 +11,44 @@ from ..admission.requests import Checked, singles_of
 from ..model.rows import cut
 
 
-def outcomes_of(jobs: Sequence[Checked], result: Tensors | Exception) -> list[Outcome]:
-    """`result` holds the jobs' rows in order."""
+def outcomes_of(requests: Sequence[Checked], result: Tensors | Exception) -> list[Outcome]:
+    """`result` holds the requests' rows in order."""
     if isinstance(result, Exception):
-        return [Outcome.failure(job.bundle, "model_error", result) for job in jobs]
-    if len(jobs) == len(jobs[0].bundle) == 1:
-        return [_outcome(jobs[0], result)]
+        return [Outcome.failure(request.bundle, "model_error", result) for request in requests]
+    if len(requests) == len(requests[0].bundle) == 1:
+        return [_outcome(requests[0], result)]
     outcomes, start = [], 0
-    for _, group in groupby(jobs, _wishes):
+    for _, group in groupby(requests, _wishes):
         alike = list(group)
-        outputs = cut(result, start, start := start + sum([job.rows for job in alike]))
+        outputs = cut(result, start, start := start + sum([request.rows for request in alike]))
         outcomes += _together(alike, outputs) or _one_by_one(alike, outputs)
     return outcomes
 
 
-def _wishes(job: Checked) -> Hashable:
-    return job.form, job.bundle.options.outputs, job.bundle.is_json
+def _wishes(request: Checked) -> Hashable:
+    return request.form, request.bundle.options.outputs, request.bundle.is_json
 
 
-def _together(jobs: list[Checked], outputs: Tensors) -> list[Outcome]:
-    """For jobs with the same wishes. Gives none if their outputs must be encoded one by one."""
-    first, ends = jobs[0], list(accumulate([len(job.bundle) for job in jobs], initial=0))
+def _together(requests: list[Checked], outputs: Tensors) -> list[Outcome]:
+    """For requests with the same wishes. Gives none if their outputs must be encoded one by one."""
+    first, ends = (
+        requests[0],
+        list(accumulate([len(request.bundle) for request in requests], initial=0)),
+    )
     if ends[-1] == 1 or first.bundle.is_json or first.served.padding.trimmed:
         return []
     selected = {name: outputs[name] for name in first.bundle.options.outputs or outputs}
     values = codec.encode_parts(selected, ends[-1], drop_axis=first.form.is_one_row)
     if values is None:
         return []
-    spans = zip(jobs, pairwise(ends), strict=True)
-    return [Outcome(job.bundle, "outputs", values[start:stop]) for job, (start, stop) in spans]
+    spans = zip(requests, pairwise(ends), strict=True)
+    return [
+        Outcome(request.bundle, "outputs", values[start:stop]) for request, (start, stop) in spans
+    ]
 
 
-def _one_by_one(jobs: list[Checked], outputs: Tensors) -> list[Outcome]:
-    singles, rows = singles_of(jobs), jobs[0].form.rows
+def _one_by_one(requests: list[Checked], outputs: Tensors) -> list[Outcome]:
+    singles, rows = singles_of(requests), requests[0].form.rows
     return [_outcome(one, cut(outputs, i * rows, (i + 1) * rows)) for i, one in enumerate(singles)]
 
 

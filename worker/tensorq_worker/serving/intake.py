@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
-from tensorq_broker.queue.consumer import Consumer, Run
+from tensorq_broker.queue.consumer import Attempt, Consumer
 from tensorq_broker.queue.keys import Priority
 from tensorq_broker.transport.backoff import pauses
 
@@ -16,6 +16,7 @@ from ..admission.requests import Checked, admit
 from ..admission.served import Version
 from ..batching.handoff import Handoff
 from ..batching.scheduler import load_of
+from ..execution.attempts import Attempts
 from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
@@ -33,6 +34,7 @@ class Intake:
     priority: Priority
     consumer: Consumer
     leases: Leases
+    attempts: Attempts
     handoff: Handoff
     runner: Runner
     gate: Gate
@@ -101,19 +103,19 @@ class Intake:
         if self.stopping.is_set():
             self.leases.release(bundles)  # To be handed back.
             return
-        jobs = self._admit(bundles) if bundles else []
-        if jobs:
-            load = sum([load_of(job, self._max_rows) for job in jobs])
-            self._entry_rows = load / sum([len(job.bundle) for job in jobs])
-            self._entry_bytes = max([len(job.bundle.inputs[0]) for job in jobs])
-        self.handoff.add(jobs, self.priority, self._more_is_coming)
+        requests = self._admit(bundles) if bundles else []
+        if requests:
+            load = sum([load_of(request, self._max_rows) for request in requests])
+            self._entry_rows = load / sum([len(request.bundle) for request in requests])
+            self._entry_bytes = max([len(request.bundle.inputs[0]) for request in requests])
+        self.handoff.add(requests, self.priority, self._more_is_coming)
 
     def _admit(self, bundles: list[Bundle]) -> list[Checked]:
-        with self.meter.under_way:
-            jobs, refusals = admit(bundles, self.current(), self.consumer.now())
+        with self.meter.timer:
+            requests, refusals = admit(bundles, self.current(), self.consumer.now())
         if refusals:
-            self.leases.settle(refusals, Run())
-        return jobs
+            self.attempts.settle(refusals, Attempt())
+        return requests
 
     def _run_alone(self, suspects: list[tuple[Bundle, int]]) -> None:
         with self.gate.alone():
@@ -122,6 +124,6 @@ class Intake:
                     self.leases.release([one])
                     continue
                 # Started before it is decoded, so that a death in decoding counts as an attempt.
-                run, refused = self.leases.start([one], self.current().number, attempts + 1)
-                for job in [] if refused else self._admit([one]):
-                    self.runner.run_suspect(job, run, self._max_rows)
+                run, refused = self.attempts.start([one], self.current().number, attempts + 1)
+                for request in [] if refused else self._admit([one]):
+                    self.runner.run_suspect(request, run, self._max_rows)

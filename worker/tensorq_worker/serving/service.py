@@ -14,6 +14,7 @@ from tensorq_broker.queue.keys import PRIORITIES
 from ..admission.served import Version
 from ..batching.handoff import Handoff
 from ..batching.scheduler import BatchPolicy
+from ..execution.attempts import Attempts
 from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
@@ -33,7 +34,8 @@ class Service:
         self.failure: BaseException | None = None  # What ended one of its threads.
         self.is_connected = True
         self._stopping = threading.Event()
-        self._leases = Leases(consumer, settings, self.meter)
+        self._leases = Leases(consumer, settings)
+        self._attempts = Attempts(consumer, self._leases, settings, self.meter)
         policy = BatchPolicy(
             settings.max_batch_size,
             settings.batch_timeout,
@@ -42,9 +44,17 @@ class Service:
         )
         self._handoff = Handoff(policy, consumer.now)
         self._handoff.one_at_a_time = version.model.writes_state
-        self._runner = Runner(self._leases, self.meter, settings.concurrency)
+        self._runner = Runner(self._attempts, self.meter, settings.concurrency)
         gate.handoffs.append(self._handoff)
-        parts = (consumer, self._leases, self._handoff, self._runner, gate, self.meter)
+        parts = (
+            consumer,
+            self._leases,
+            self._attempts,
+            self._handoff,
+            self._runner,
+            gate,
+            self.meter,
+        )
         intakes = [Intake(p, *parts, lambda: self.version, self._stopping) for p in PRIORITIES]
         self._intakes = [self._thread(f"claim-{each.priority}", each.run) for each in intakes]
         # One more than may step at once: it starts or settles a batch while the others step.
@@ -75,11 +85,11 @@ class Service:
             self._hand_back_unheld()
             while not self._handoff.wait_until_quiet(0.02) and self._has_time_for_a_step(deadline):
                 pass
-            self._leases.release(job.bundle for job in self._handoff.withdraw_unbegun())
+            self._leases.release(request.bundle for request in self._handoff.withdraw_unbegun())
             self._hand_back_unheld()
         self._handoff.end()
         self._join(self._runners, deadline)
-        self._leases.abandoned.set()
+        self._attempts.abandoned.set()
         with suppress(Unavailable):
             self._join([self._keeper], time.monotonic() + 1)
             if count := self.consumer.leave():
@@ -87,7 +97,7 @@ class Service:
 
     def _has_time_for_a_step(self, deadline: float) -> bool:
         """Whether a step that begins when the running one ends would be done in time."""
-        age = self.meter.under_way.oldest_age()
+        age = self.meter.timer.oldest_age()
         step = max(self._handoff.last_step_seconds or 0, age)
         rest_of_running = step - age if age else 0
         return not self.failure and time.monotonic() + rest_of_running + step < deadline
@@ -106,7 +116,7 @@ class Service:
             try:
                 body()
             except BaseException as error:
-                if not self._leases.abandoned.is_set():
+                if not self._attempts.abandoned.is_set():
                     self.failure = self.failure or error
 
         return threading.Thread(target=guarded, name=f"{self.name}-{role}", daemon=True)
@@ -118,7 +128,7 @@ class Service:
             del batch  # Or an idle thread would keep a retired version alive.
 
     def _keep_leases(self) -> None:
-        while not self._leases.abandoned.wait(self._leases.renew_every):
+        while not self._attempts.abandoned.wait(self._leases.renew_every):
             try:
                 self._renew()
             except Unavailable as error:
@@ -131,7 +141,7 @@ class Service:
                 self.is_connected = True
 
     def _renew(self) -> None:
-        version, since = self.version, self.meter.under_way.oldest()
+        version, since = self.version, self.meter.timer.oldest()
         self.consumer.heartbeat(
             Heartbeat(
                 version=version.number,

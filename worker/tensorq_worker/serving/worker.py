@@ -60,7 +60,7 @@ class Worker:
     def _has_failed(self) -> bool:
         for service in self.services:
             failure = service.failure
-            if service.meter.under_way.oldest_age() > service.settings.step_timeout:
+            if service.meter.timer.oldest_age() > service.settings.step_timeout:
                 log.error("step_timeout", model=service.name, seconds=service.settings.step_timeout)
                 return True
             if failure is not None:

@@ -1,10 +1,11 @@
 """What one model's service has done, for the `stats` hash and the metrics port."""
 
 import threading
-import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+
+from .timer import StepTimer
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -20,31 +21,11 @@ class Histogram:
         self.total += value * times
 
 
-class UnderWay:
-    """Its `with` blocks mark the work that `--step-timeout` applies to."""
-
-    def __init__(self) -> None:
-        self._since: dict[int, float] = {}
-
-    def __enter__(self) -> None:
-        self._since[threading.get_ident()] = time.monotonic()
-
-    def __exit__(self, *_: object) -> None:
-        del self._since[threading.get_ident()]
-
-    def oldest(self) -> float | None:
-        return min(self._since.copy().values(), default=None)
-
-    def oldest_age(self) -> float:
-        since = self.oldest()
-        return 0.0 if since is None else time.monotonic() - since
-
-
 class Meter:
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
         self.reclaims = 0
-        self.under_way = UnderWay()
+        self.timer = StepTimer()
         self.busy_seconds = 0.0  # During which at least one step ran.
         self.batch_rows = Histogram([2**n for n in range(13)])
         self.queue_seconds = Histogram(_SECONDS)

@@ -108,7 +108,7 @@ class MetricsPort(Collector):
                 family.add_metric(model, buckets, histogram.total)
             gauges["version"].add_metric(model, service.version.number)
             gauges["redis_up"].add_metric(model, service.is_connected)
-            gauges["step_age_seconds"].add_metric(model, meter.under_way.oldest_age())
+            gauges["step_age_seconds"].add_metric(model, meter.timer.oldest_age())
             with suppress(Unavailable, Refused):
                 status = self._inspector.status(service.name)
                 gauges["backlog"].add_metric(model, status.backlog)

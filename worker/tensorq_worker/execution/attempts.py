@@ -1,0 +1,96 @@
+"""Starting and settling requests in Redis, and counting both."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from tensorq_broker.queue.bundles import Bundle
+from tensorq_broker.queue.consumer import Attempt, Consumer, Outcome, Refusal
+from tensorq_broker.queue.records import ErrorCode
+from tensorq_broker.transport.backoff import persist
+
+from ..config.settings import Settings
+from ..telemetry import log
+from ..telemetry.meter import Meter
+from .leases import Leases
+
+T = TypeVar("T")
+
+# Redis refuses a value over 512 MiB by closing the connection, which would look like an outage.
+MAX_RESULT_BYTES = 256 * 2**20
+
+
+class Attempts:
+    """Its calls wait until Redis answers, or until `abandoned` is set."""
+
+    def __init__(
+        self, consumer: Consumer, leases: Leases, settings: Settings, meter: Meter
+    ) -> None:
+        self.abandoned = threading.Event()
+        self._consumer, self._leases = consumer, leases
+        self._settings, self._meter = settings, meter
+
+    def start(
+        self, bundles: Sequence[Bundle], version: int, attempt: int = 1
+    ) -> tuple[Attempt, Collection[str]]:
+        """For one priority. Returns the entries that may not run, which are dealt with."""
+        now, refusals = self._persist(
+            partial(self._consumer.start, bundles, version, self._settings.max_attempts, attempt)
+        )
+        if refusals:
+            self._drop([one for bundle in bundles for one in bundle.each()], refusals)
+            bundles = [part for bundle in bundles for part in bundle.without(refusals)]
+        self._meter.started(now, [each for bundle in bundles for each in bundle.arrivals()])
+        return Attempt(version, attempt, now), refusals
+
+    def settle(self, outcomes: Sequence[Outcome], run: Attempt) -> None:
+        """Takes outcomes of one priority."""
+        if sum([sum(map(len, outcome.values)) for outcome in outcomes]) <= MAX_RESULT_BYTES:
+            self._settle(outcomes, run)
+            return
+        for bundle, kind, values in outcomes:
+            for one, value in zip(bundle.each(), values, strict=True):
+                outcome = Outcome(one, kind, [value])
+                if len(value) > MAX_RESULT_BYTES:
+                    size = f"{len(value):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
+                    outcome = Outcome.failure(one, "model_error", f"the outputs have {size}")
+                self._settle([outcome], run)
+
+    def _settle(self, outcomes: Sequence[Outcome], run: Attempt) -> None:
+        if not outcomes:
+            return
+        counters = self._meter.take_unreported()
+        unsettled = self._persist(partial(self._consumer.settle, outcomes, run, counters))
+        self._leases.release([outcome.bundle for outcome in outcomes])
+        model = self._consumer.keys.name
+        if unsettled:
+            log.info("not_ours_to_settle", model=model, requests=len(unsettled))
+        for bundle, kind, values in outcomes:
+            for part in bundle.without(unsettled) if unsettled else [bundle]:
+                self._meter.settled("done" if kind.startswith("outputs") else kind, len(part))
+                if kind in ("model_error", "worker_lost"):
+                    for request_id in part.request_ids:
+                        log.warning(kind, model=model, id=request_id, message=values[0].decode())
+
+    def _persist(self, call: Callable[[], T]) -> T:
+        return persist(call, give_up=self.abandoned.is_set)
+
+    def _drop(self, singles: list[Bundle], refusals: Mapping[str, Refusal]) -> None:
+        failures = []
+        for one in singles:
+            refusal = refusals.get(one.entry_ids[0])
+            if refusal == "not_owned":
+                self._leases.release([one])
+            elif refusal:
+                failures.append(Outcome.failure(one, *self._failure(one, refusal)))
+        self.settle(failures, Attempt())
+
+    def _failure(self, one: Bundle, refusal: Refusal) -> tuple[ErrorCode, str]:
+        if refusal == "expired":
+            return "expired", f"no worker started it within {one.options.expires_in_ms} ms"
+        if refusal == "spent":
+            attempts = self._settings.max_attempts
+            return "worker_lost", f"its worker died or stalled in each of {attempts} attempt(s)"
+        # Settling only drops such an entry: the record is another's.
+        return "invalid_input", "its id was taken by an earlier request"
