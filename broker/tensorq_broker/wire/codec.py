@@ -1,9 +1,10 @@
 """Tensors to msgpack and back. Whatever the bytes, decoding gives tensors or `Malformed`."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from typing import Any
 
 import msgpack
@@ -26,10 +27,19 @@ from .tensors import (
 
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_TENSORS = 4096
+_MAX_CONTAINERS = 8 * MAX_TENSORS
 # An empty tensor costs no bytes however long its other axes are, so they have their own limit.
 _MAX_EMPTY_EXTENT = 2**24
 _NUMERIC = frozenset(dtype for dtype in DTYPES.values() if not dtype.hasobject)
 _FIELDS = frozenset({"dtype", "shape", "data", "row_splits"})
+
+
+class TooLarge(Malformed):
+    """Inputs over the limit. `size` is their bytes, not counting headers if refused unencoded."""
+
+    def __init__(self, size: int, limit: int) -> None:
+        super().__init__(f"the inputs have {size:,} bytes; the limit is {limit:,}")
+        self.size = size
 
 
 def encode(tensors: Mapping[str, Tensor]) -> bytes:
@@ -43,11 +53,40 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
     return b"".join(parts)
 
 
-def encode_inputs(inputs: object) -> bytes:
-    """Pack whatever a caller may pass as inputs."""
+def encode_inputs(inputs: object, max_bytes: int | None = None) -> bytes:
+    """Pack whatever a caller may pass as inputs. What is far too large is refused before a copy."""
+    limit = sys.maxsize if max_bytes is None else max_bytes
+    if max_bytes is not None and (size := _least_size(inputs)) > limit:
+        raise TooLarge(size, limit)
     if type(inputs) is np.ndarray and (header := _bare_header(inputs.dtype, inputs.shape)):
-        return header + inputs.tobytes()
-    return encode(as_tensors(inputs))
+        payload = header + inputs.tobytes()
+    else:
+        payload = encode(as_tensors(inputs))
+    if len(payload) > limit:
+        raise TooLarge(len(payload), limit)
+    return payload
+
+
+def _least_size(value: Any, depth: int = 0) -> int:
+    """The bytes of data in a caller's inputs, or fewer, found without converting them."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "OSUT":
+            return value.nbytes
+        return sum(len(text) for text in value.flat if isinstance(text, str | bytes))
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, Ragged):
+        return _least_size(value.values)
+    if isinstance(value, Mapping) and not depth:
+        return sum(_least_size(each, 1) for each in value.values())
+    if not isinstance(value, list | tuple):
+        # Another library's array, such as a tensor of PyTorch's, is viewed without a copy.
+        return _least_size(np.asarray(value)) if hasattr(value, "__dlpack__") else 0
+    if depth > MAX_RANK:
+        raise Malformed(f"the lists are nested too deeply; the limit is {MAX_RANK} axes")
+    if value and type(value[0]) in (int, float):
+        return 8 * len(value)
+    return sum(_least_size(item, depth + 1) for item in value)
 
 
 def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> list[bytes] | None:
@@ -74,11 +113,7 @@ def decode(payload: bytes) -> Tensors:
     """Unpack tensors. The arrays may be read-only views of the payload."""
     if layout := known_layout(payload):
         return {**layout.read(payload)}
-    try:
-        document = msgpack.unpackb(payload, max_map_len=MAX_TENSORS)
-    except (ValueError, TypeError, OverflowError) as error:
-        cause = "nested too deeply" if isinstance(error, msgpack.StackError) else str(error)
-        raise Malformed(f"not valid msgpack: {cause or 'unknown type byte'}") from None
+    document = _unpack(payload)
     if not isinstance(document, dict):
         raise Malformed("expected a msgpack map from name to tensor, or one tensor")
     if isinstance(document.get("dtype"), str):
@@ -108,6 +143,37 @@ def decode_joined(joined: bytes, sizes: Sequence[int]) -> list[Tensors]:
         for tensors, row in zip(decoded, _rows(stack), strict=True):
             tensors[name] = row
     return decoded
+
+
+def _unpack(payload: bytes) -> object:
+    """Parse msgpack, without building more than tensors could need.
+
+    An empty array is one byte on the wire and 56 in memory, so arrays and maps are counted.
+    """
+    containers = count(1)
+
+    def counted(container: object) -> object:
+        if next(containers) > _MAX_CONTAINERS:
+            raise ValueError(f"it has more arrays and maps than {MAX_TENSORS:,} tensors need")
+        return container
+
+    try:
+        # Skipping builds nothing, and finds lengths that are false before they are allocated.
+        skipper = msgpack.Unpacker(max_buffer_size=len(payload) + 1)
+        skipper.feed(payload)
+        skipper.skip()
+        del skipper  # It holds a copy.
+        return msgpack.unpackb(
+            payload,
+            max_map_len=MAX_TENSORS,
+            max_ext_len=0,
+            list_hook=counted,
+            object_hook=counted,
+            ext_hook=lambda *_: counted(None),
+        )
+    except (ValueError, TypeError, OverflowError, msgpack.OutOfData) as error:
+        cause = "nested too deeply" if isinstance(error, msgpack.StackError) else str(error)
+        raise Malformed(f"not valid msgpack: {cause or 'unknown type byte'}") from None
 
 
 def _rows(stack: Array) -> Iterator[Array]:

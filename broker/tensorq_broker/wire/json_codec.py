@@ -1,34 +1,96 @@
-"""Tensors as JSON, for people at a prompt: nested lists, with bytes as text or `{"b64": ...}`."""
+"""Tensors as JSON: nested lists, with bytes as text or as `{"b64": ...}`."""
 
 import base64
 import json
+import math
+import re
 from collections.abc import Mapping
+from decimal import Decimal
 from itertools import accumulate, chain
 from typing import Any
 
 from ..errors import Malformed, brief
-from .tensors import MAX_RANK, Ragged, Tensor, Tensors, as_tensors
+from .tensors import BARE, MAX_RANK, Ragged, Tensor, Tensors, as_array
+
+# An empty list is 3 bytes of JSON and 64 of memory, so lists without values in them are limited.
+_SPARE_CONTAINERS, _CONTAINERS_PER_VALUE = 2**20, 2
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+_STRING_OR_NON_FINITE = re.compile(f"({_STRING})|(NaN|-?Infinity)")
 
 
 def decode(text: bytes | str) -> Tensors:
-    document = parse(text)
-    if isinstance(document, dict):
-        return as_tensors({name: _even_or_ragged(value) for name, value in document.items()})
-    return as_tensors(_even_or_ragged(document))
+    """The tensors in JSON text, for a reader that knows no signature."""
+    return {name: as_tensor(name, value) for name, value in by_name(parse(text)).items()}
 
 
-def parse(text: bytes | str) -> object:
-    """Parse JSON, turning `{"b64": ...}` into bytes and refusing a name that stands twice."""
+def parse(text: bytes | str, exact: bool = False) -> object:
+    """Parse JSON, turning `{"b64": ...}` into bytes and refusing a name that stands twice.
+
+    Pass `exact` if the numbers will go to a declared dtype. A number then comes as a Decimal
+    wherever going through a float could change what that dtype gets.
+    """
+    if len(text) > _SPARE_CONTAINERS:
+        _check_containers(text.encode(errors="replace") if isinstance(text, str) else text)
     try:
-        return json.loads(text, object_pairs_hook=_object)
+        return json.loads(text, object_pairs_hook=_object, parse_float=_number if exact else None)
+    except Malformed:
+        raise
     except RecursionError:
         raise Malformed(f"the JSON is nested too deeply; the limit is {MAX_RANK} axes") from None
+    except ArithmeticError:
+        raise Malformed("the JSON holds a number whose exponent is out of range") from None
     except ValueError as error:
         raise Malformed(f"not valid JSON: {error}") from None
 
 
-def encode(tensors: Mapping[str, Tensor]) -> str:
-    return json.dumps({name: tensor.tolist() for name, tensor in tensors.items()}, default=_plain)
+def by_name(document: object) -> dict[str, object]:
+    """The values of a parsed document, which is an object of them or one without a name."""
+    if not isinstance(document, dict):
+        return {BARE: document}
+    if BARE in document:
+        raise Malformed("an input's name must not be empty")
+    return document
+
+
+def as_tensor(name: str, value: object, dtype: str | None = None) -> Tensor:
+    """One parsed value as a tensor. Rows of different lengths make it ragged."""
+    try:
+        is_rows = isinstance(value, list) and all(isinstance(row, list) for row in value)
+        if isinstance(value, list) and is_rows and len(set(map(len, value))) > 1:
+            values = as_array(list(chain.from_iterable(value)), dtype)
+            return Ragged(values, [0, *accumulate(map(len, value))])
+        return as_array(value, dtype)
+    except Malformed as error:
+        raise Malformed(f"{brief(name)}: {error}" if name else str(error)) from None
+
+
+def encode(tensors: Mapping[str, Tensor], strict: bool = False) -> str:
+    """`NaN`, `Infinity` and `-Infinity` stand bare, or with `strict` in quotes, as JSON allows."""
+    text = json.dumps({name: tensor.tolist() for name, tensor in tensors.items()}, default=_plain)
+    return _STRING_OR_NON_FINITE.sub(lambda m: m[1] or f'"{m[2]}"', text) if strict else text
+
+
+def _check_containers(text: bytes) -> None:
+    if text.count(b"[") + text.count(b"{") <= _SPARE_CONTAINERS:
+        return
+    # Deleting NULs lets the same count serve for UTF-16.
+    bare = re.sub(_STRING.encode(), b"0", text.translate(None, b" \t\r\n\0"))
+    containers = bare.count(b"[") + bare.count(b"{")
+    values = bare.count(b",") + 1 - bare.count(b"[]") - bare.count(b"{}")
+    if containers > _SPARE_CONTAINERS + _CONTAINERS_PER_VALUE * values:
+        raise Malformed(
+            f"the JSON has {containers:,} lists and objects for {values:,} values; the limit is "
+            f"{_SPARE_CONTAINERS:,}, and {_CONTAINERS_PER_VALUE} more for each value"
+        )
+
+
+def _number(text: str) -> float | Decimal:
+    near = float(text)
+    # Only a float that is whole, infinite or halfway between two narrower floats can mislead.
+    if near.is_integer() or math.isinf(near) or (math.frexp(near)[0] * 2**25).is_integer():
+        exact = Decimal(text)
+        return near if exact == near else exact
+    return near
 
 
 def _object(pairs: list[tuple[str, Any]]) -> object:
@@ -36,15 +98,17 @@ def _object(pairs: list[tuple[str, Any]]) -> object:
     if len(fields) != len(pairs):
         raise Malformed(f"a name stands twice among {brief([name for name, _ in pairs])}")
     if fields.keys() == {"b64"} and isinstance(fields["b64"], str):
-        return base64.b64decode(fields["b64"], validate=True)
+        return from_base64(fields["b64"])
     return fields
 
 
-def _even_or_ragged(value: object) -> object:
-    is_rows = isinstance(value, list) and all(isinstance(row, list) for row in value)
-    if isinstance(value, list) and is_rows and len(set(map(len, value))) > 1:
-        return Ragged(list(chain.from_iterable(value)), [0, *accumulate(map(len, value))])
-    return value
+def from_base64(text: str) -> bytes:
+    """Standard or URL-safe, wrapped in lines or not, with or without its padding."""
+    joined = "".join(text.split()).rstrip("=")
+    try:
+        return base64.b64decode(joined + "=" * (-len(joined) % 4), b"-_", validate=True)
+    except ValueError as error:
+        raise Malformed(f"{brief(text)} is not valid base64: {error}") from None
 
 
 def _plain(value: bytes | complex) -> object:

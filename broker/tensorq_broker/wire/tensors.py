@@ -1,27 +1,23 @@
 """The values that travel: NumPy arrays of a few dtypes, and ragged tensors made of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import Malformed, brief
-
-Array: TypeAlias = NDArray[Any]
+from .casting import EXACT_IN_FLOAT64, Number, cast_array
+from .dtypes import BFLOAT16
+from .dtypes import DTYPE_NAMES as DTYPE_NAMES
+from .dtypes import DTYPES as DTYPES
+from .dtypes import Array as Array
 
 BARE = ""  # The name of a tensor sent without one, to a model with one input.
 MAX_RANK = 32
-
-_NUMERIC = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-)
-# Bytes live in object arrays: NumPy's own string dtypes drop trailing NULs.
-DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name).newbyteorder("<") for name in _NUMERIC}
-DTYPES["bytes"] = np.dtype(object)
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -68,6 +64,13 @@ Tensor: TypeAlias = Array | Ragged
 Tensors: TypeAlias = dict[str, Tensor]
 
 
+def map_values(convert: Callable[[Array], Array], tensor: Tensor) -> Tensor:
+    """The same tensor, with its values converted."""
+    if isinstance(tensor, Ragged):
+        return Ragged(convert(tensor.values), tensor.row_splits)
+    return convert(tensor)
+
+
 def copied(tensors: Tensors) -> Tensors:
     """Arrays that are writable, and own their memory."""
     return {name: tensor.copy() for name, tensor in tensors.items()}
@@ -88,43 +91,111 @@ def as_tensors(inputs: object) -> Tensors:
     return tensors
 
 
-def as_array(value: object) -> Array:
-    """Convert an array, list, number, str or bytes to an array with a dtype of the format."""
+def as_array(value: object, dtype: str | None = None) -> Array:
+    """Convert an array, list, number, Decimal, str or bytes to an array that can be sent.
+
+    With the `dtype` that a model declares, the values go straight to it, by `cast_array`'s rule.
+    Without one, they get a dtype that holds every one of them exactly, or are refused.
+    """
+    array = _unrounded(value)
+    if dtype is not None:
+        return cast_array("", array, dtype)
+    if array.dtype.hasobject and array.size and not isinstance(array.flat[0], bytes):
+        return _in_one_dtype(array)
+    return array
+
+
+def _unrounded(value: object) -> Array:
+    """An array of the format; or an object array of Python numbers, if NumPy would round them."""
     if type(value) is np.ndarray and value.dtype in DTYPE_NAMES and value.dtype.kind != "O":
         return value
-    if isinstance(value, np.ma.MaskedArray):
-        raise Malformed("a masked array would lose its mask; send array.filled(...)")
     try:
+        types = _leaf_types(value)
+        if any(issubclass(each, np.ma.MaskedArray) for each in types):
+            raise Malformed("a masked array would lose its mask; send array.filled(...)")
         # Text is never left to np.asarray, which pads every item to the longest.
-        array = np.asarray(value, dtype=object if _has_text(value) else None)
+        has_text = any(issubclass(each, str | bytes) for each in types)
+        array = np.asarray(value, dtype=object if has_text else None)
+    except Malformed:
+        raise
     except ValueError:
         raise Malformed(
             "the lists are uneven or too deep; send rows of different lengths as tensorq.Ragged"
         ) from None
     if array.dtype.kind in "OSUT":
-        items = [_as_bytes(item) for item in np.asarray(value, dtype=object).ravel().tolist()]
-        return np.array(items, dtype=object).reshape(array.shape)
+        return _as_objects(value)
+    if array.dtype.name == BFLOAT16:
+        return array.astype(np.float32)
     dtype = array.dtype.newbyteorder("<")
     if dtype not in DTYPE_NAMES:
         raise Malformed(f"dtype {array.dtype} cannot be sent; use one of {', '.join(DTYPES)}")
+    # NumPy makes floats of integers that stand beside a float, or that need both int64 and uint64.
+    may_mix = isinstance(value, list | tuple | range) and types != {float} and dtype.kind in "fc"
+    if may_mix and (np.abs(array.real) >= np.float64(EXACT_IN_FLOAT64)).any():
+        numbers = np.array([_plain(item) for item in np.asarray(value, object).flat], object)
+        if ((numbers != array.ravel().astype(object)) & ~np.isnan(array.ravel())).any():
+            return _as_objects(value)
     return array.astype(dtype, copy=False)
 
 
-def _has_text(value: object, depth: int = 0) -> bool:
+def _leaf_types(value: object, depth: int = 0) -> set[type]:
+    """The types of whatever nested lists and tuples hold."""
     if not isinstance(value, list | tuple):
-        return isinstance(value, str | bytes)
+        return {type(value)}
     if depth >= MAX_RANK:
         raise ValueError
-    is_plain = set(map(type, value)) <= {int, float, bool}
-    return not is_plain and any(_has_text(item, depth + 1) for item in value)
+    types: set[type] = set(map(type, value))
+    if any(issubclass(each, list | tuple) for each in types):
+        return set().union(*(_leaf_types(item, depth + 1) for item in value))
+    return types
+
+
+def _as_objects(value: object) -> Array:
+    """An object array that holds only bytes, or only Python numbers."""
+    given = np.asarray(value, dtype=object)
+    items = given.ravel().tolist()
+    convert = _as_bytes if items and isinstance(items[0], str | bytes) else _as_number
+    return np.array([convert(item) for item in items], object).reshape(given.shape)
+
+
+def _in_one_dtype(numbers: Array) -> Array:
+    for dtype in ("int64", "uint64"):
+        with suppress(Malformed):
+            return cast_array("", numbers, dtype)
+    floats = cast_array("", numbers, "float64")
+    rounded = numbers[(numbers != floats.astype(object)) & ~np.isnan(floats)]
+    if len(rounded):
+        raise Malformed(
+            f"no dtype holds all of its numbers exactly: float64 would round {brief(rounded[0])}; "
+            "send a NumPy array of the model's dtype"
+        )
+    return floats
+
+
+def _plain(item: object) -> object:
+    """A NumPy number as a Python one, which compares exactly."""
+    if isinstance(item, np.generic | np.ndarray) and not item.ndim and item.dtype.kind not in "mM":
+        return item.item()
+    return item
+
+
+def _as_number(item: object) -> Number:
+    number = item if type(item) in (int, float) else _plain(item)
+    if not isinstance(number, Number) or (isinstance(number, Decimal) and number.is_snan()):
+        raise _mixed(item)
+    return number
 
 
 def _as_bytes(item: object) -> bytes:
     if isinstance(item, bytes):
         return bytes(item)
     if not isinstance(item, str):
-        raise Malformed(f"a tensor holds only numbers or only text, in even lists: {brief(item)}")
+        raise _mixed(item)
     try:
         return item.encode()
     except UnicodeEncodeError:
         raise Malformed(f"{brief(item)} is not valid Unicode") from None
+
+
+def _mixed(item: object) -> Malformed:
+    return Malformed(f"a tensor holds only numbers or only text, in even lists: {brief(item)}")

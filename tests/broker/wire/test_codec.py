@@ -1,3 +1,6 @@
+import json
+import tracemalloc
+
 import msgpack
 import numpy as np
 import pytest
@@ -89,7 +92,9 @@ def test_same_length_with_another_header_is_not_mistaken():
         [1, "a"],
         ["a", 1],
         [0, "a" * 10**6, *[0] * 10**6],
-        [2**70],
+        [2**70 + 1],
+        [np.ma.masked_array([1], [True]), np.ma.masked_array([2], [False])],
+        {"x": [[1.0, np.ma.masked]]},
         "\ud800",
         None,
         {1: [2]},
@@ -159,3 +164,84 @@ def test_json_carries_bytes_and_uneven_rows():
 def test_bad_json_is_refused(text):
     with pytest.raises(Malformed):
         json_codec.decode(text)
+
+
+@pytest.mark.parametrize("text", ["+/8A", "-_8A", "+/\\r\\n8A\\n"])
+def test_base64_may_be_url_safe_or_wrapped(text):
+    assert json_codec.decode(f'{{"b64": "{text}"}}')[BARE].item() == b"\xfb\xff\0"
+
+
+def test_base64_needs_no_padding_and_a_fault_in_it_is_named():
+    assert json_codec.decode('{"b64": "_w"}')[BARE].item() == b"\xff"
+    with pytest.raises(Malformed, match=r"^'a\*b' is not valid base64"):
+        json_codec.decode('{"b64": "a*b"}')
+
+
+def test_strict_json_spells_what_is_not_finite_as_text():
+    outputs = {"y": np.float32([[np.nan, 1], [np.inf, -np.inf]]), "z": np.array(complex(np.nan, 1))}
+    text = json_codec.encode(outputs | {"t": np.array([b'"NaN'], object)}, strict=True)
+    assert json.loads(text, parse_constant=pytest.fail) == {
+        "y": [["NaN", 1], ["Infinity", "-Infinity"]],
+        "z": ["NaN", 1],
+        "t": ['"NaN'],
+    }
+    assert "[NaN, 1.0]" in json_codec.encode(outputs)
+
+
+def refusal_and_peak_bytes(call, *arguments):
+    tracemalloc.start()
+    try:
+        with pytest.raises(Malformed) as refusal:
+            call(*arguments)
+        return refusal.value, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+MANY = 3_000_000
+
+
+@pytest.mark.parametrize(
+    ("decode", "head", "item", "tail"),
+    [
+        (codec.decode, b"\xdd" + MANY.to_bytes(4), b"\x90", b""),
+        (codec.decode, b"\xdd" + MANY.to_bytes(4), b"\x80", b""),
+        (codec.decode, b"\xdd" + MANY.to_bytes(4), b"\xc7\x00\x01", b""),
+        (codec.decode, (b"\xdd" + MANY.to_bytes(4)) * 20, b"\x00", b""),
+        (json_codec.decode, b"[", b"[],", b"[]]"),
+        (json_codec.decode, b"[", b"{ },", b"{}]"),
+        (json_codec.decode, b"[", b"[[[[1]]]],", b"1]"),
+    ],
+)
+def test_a_payload_of_nothing_but_containers_is_refused_unbuilt(decode, head, item, tail):
+    payload = head + item * MANY + tail
+    assert refusal_and_peak_bytes(decode, payload)[1] < 12 * len(payload)
+
+
+def test_brackets_inside_json_text_are_not_counted():
+    assert json_codec.decode(json.dumps(["[]" * MANY]))[BARE].item() == b"[]" * MANY
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda a: a,
+        lambda a: {"x": a},
+        lambda a: a.view(">f4"),
+        list,
+        lambda a: {"x": Ragged(a, [0, len(a)])},
+        lambda a: [b"x" * 10**6] * 1000,
+        lambda a: [[0.5] * 125_000] * 1000,
+    ],
+)
+def test_an_input_that_is_too_large_is_refused_without_a_copy(wrap):
+    inputs = wrap(np.broadcast_to(np.float32(1), (1000, 250_000)))
+    refusal, peak = refusal_and_peak_bytes(codec.encode_inputs, inputs, 2**20)
+    assert (refusal.size, peak < 10**6) == (10**9, True)
+
+
+def test_the_limit_counts_the_encoded_bytes():
+    size = len(codec.encode_inputs({"x": [1, 2]}))
+    assert len(codec.encode_inputs({"x": [1, 2]}, size)) == size
+    with pytest.raises(codec.TooLarge, match=f"have {size} bytes"):
+        codec.encode_inputs({"x": [1, 2]}, size - 1)

@@ -4,8 +4,6 @@ import pytest
 from tensorq import Ragged
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire import codec
-from tensorq_broker.wire.casting import cast
-from tensorq_broker.wire.tensors import as_array
 from tensorq_worker.model.protocol import LoadError
 from tests.support.models import Function, spec, version_of
 
@@ -18,45 +16,13 @@ def fit(inputs, given, **settings):
     return served_with(inputs, **settings).fitter.fit_payload(codec.encode_inputs(given))
 
 
-@pytest.mark.parametrize(
-    ("given", "dtype"),
-    [
-        (0.1, "float16"),
-        (np.inf, "float32"),
-        (3.0, "uint8"),
-        (2**24, "float32"),
-        (1, "bool"),
-        (True, "int8"),
-        ([], "bytes"),
-    ],
-)
-def test_a_cast_that_keeps_the_meaning_is_made(given, dtype):
-    converted = cast("x", as_array(given), dtype)
-    assert converted.dtype == ("O" if dtype == "bytes" else dtype)
-    np.testing.assert_allclose(converted.astype(float), given, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("given", "dtype"),
-    [
-        (1e39, "float32"),
-        (1.5, "int32"),
-        (np.nan, "int32"),
-        (256, "uint8"),
-        (-1, "uint64"),
-        (np.uint64(2**63), "int64"),
-        (2.0**63, "int64"),
-        (2**24 + 1, "float32"),
-        (2**53 + 1, "float64"),
-        (2, "bool"),
-        (1j, "float32"),
-        ("1", "int32"),
-        (1, "bytes"),
-    ],
-)
-def test_a_cast_that_would_change_it_is_refused(given, dtype):
-    with pytest.raises(Malformed, match=dtype):
-        cast("x", as_array(given), dtype)
+def test_json_numbers_go_straight_to_the_signatures_dtypes():
+    specs = {"id": spec(None, dtype="int64"), "x": spec(None)}
+    text = b'{"id": [9007199254740993.0, 1], "x": [7.038531e-26, 20000001]}'
+    inputs, _ = served_with(specs).fitter.fit_json(text)
+    assert inputs["id"].tolist() == [2**53 + 1, 1]
+    # Through float64, the first would end as the float32 after this one.
+    assert inputs["x"].tolist() == [float.fromhex("0x1.5c87fap-84"), 20000000]
 
 
 def test_a_request_without_the_first_axis_is_one_row_only_if_every_input_lacks_it():

@@ -1,19 +1,22 @@
 """Checking one request's inputs against a signature, and bringing them into its form."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.wire import codec
-from tensorq_broker.wire.casting import cast, cast_array
+from tensorq_broker.wire import codec, json_codec
+from tensorq_broker.wire.casting import cast_array
 from tensorq_broker.wire.layouts import Layout, known_layout
 from tensorq_broker.wire.signatures import Signature, TensorSpec, format_shape
-from tensorq_broker.wire.tensors import BARE, Array, Ragged, Tensor, Tensors
+from tensorq_broker.wire.tensors import BARE, Array, Ragged, Tensor, Tensors, map_values
 
 from ..model.rows import row_count
 from .padding import Padding
+
+_Value = TypeVar("_Value")
 
 _MAX_KNOWN = 256
 _MAX_JOINED_BYTES = 2**16  # Copying a larger payload costs more than checking it alone.
@@ -61,16 +64,21 @@ class Fitter:
             return self._cast(names, stack.values())
         return self._cast(names, [a.reshape(-1, *a.shape[2:]) for a in stack.values()])
 
-    def fit(self, given: Tensors, from_json: bool = False) -> tuple[Tensors, Form]:
+    def fit_json(self, text: bytes) -> tuple[Tensors, Form]:
+        """JSON has no dtypes, so its numbers are read straight into the signature's."""
+        values = self._named(json_codec.by_name(json_codec.parse(text, exact=True)))
+        return self.fit(
+            {n: json_codec.as_tensor(n, v, self._specs[n].dtype) for n, v in values.items()}
+        )
+
+    def fit(self, given: Mapping[str, Tensor], from_json: bool = False) -> tuple[Tensors, Form]:
         given = self._named(given)
         is_one_row = bool(given) and all(_lacks_rows(t, self._specs[n]) for n, t in given.items())
         inputs: Tensors = {}
         for name, tensor in given.items():
             spec = self._specs[name]
             shaped = self._shaped(name, tensor, is_one_row)
-            if from_json and shaped.dtype.kind in "iu" and spec.dtype.startswith("float"):
-                shaped = _as_floats(shaped)  # JSON does not tell 3 from 3.0.
-            inputs[name] = cast(name, shaped, spec.dtype)
+            inputs[name] = _cast(name, shaped, spec)
         if self._padding.mask and self._padding.mask not in inputs:
             inputs[self._padding.mask] = self._ones(self._padding.mask, inputs)
         if len({inputs[name].shape[1] for name in self._padding.fills}) > 1:
@@ -81,7 +89,7 @@ class Fitter:
         specs = self._specs
         return {n: cast_array(n, a, specs[n].dtype) for n, a in zip(names, arrays, strict=True)}
 
-    def _named(self, given: Tensors) -> Tensors:
+    def _named(self, given: Mapping[str, _Value]) -> Mapping[str, _Value]:
         required = [name for name in self._specs if name != self._padding.mask]
         if BARE in given and len(given) == len(required) == 1:
             return {required[0]: given[BARE]}
@@ -122,7 +130,7 @@ class Fitter:
         if like is None or isinstance(model := inputs[like], Ragged):
             raise Malformed(f"the request needs the input {brief(mask)}")
         ones = np.ones(model.shape[: len(spec.shape or model.shape)], bool)
-        return cast(mask, self._shaped(mask, ones, is_one_row=False), spec.dtype)
+        return _cast(mask, self._shaped(mask, ones, is_one_row=False), spec)
 
     def _form(self, inputs: Tensors, is_one_row: bool) -> Form:
         counts = {row_count(tensor) for tensor in inputs.values()}
@@ -146,7 +154,5 @@ def _as_ragged(array: Array) -> Ragged:
     return Ragged(array.reshape(rows * length, *rest), np.arange(rows + 1) * length)
 
 
-def _as_floats(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Ragged):
-        return Ragged(tensor.values.astype(float), tensor.row_splits)
-    return tensor.astype(float)
+def _cast(name: str, tensor: Tensor, spec: TensorSpec) -> Tensor:
+    return map_values(partial(cast_array, name, dtype=spec.dtype), tensor)

@@ -6,7 +6,6 @@ from typing import cast
 import numpy as np
 
 from tensorq_broker.errors import Malformed
-from tensorq_broker.wire.casting import cast_array
 from tensorq_broker.wire.signatures import Signature, TensorSpec
 from tensorq_broker.wire.tensors import Array, Tensors, as_array
 
@@ -68,9 +67,11 @@ def _fill(name: str, fill: object, spec: TensorSpec) -> Array:
     if not _has_axis_1(spec):
         raise LoadError(f"{CONFIG_FILE} pads {name!r}, which is {spec}: not dense with an axis 1")
     try:
-        return cast_array(name, as_array(fill), spec.dtype)
+        return as_array(fill, spec.dtype)
     except Malformed as error:
-        raise LoadError(f"{CONFIG_FILE} has a fill value that does not fit: {error}") from None
+        raise LoadError(
+            f"{CONFIG_FILE} has a fill value for {name!r} that does not fit: {error}"
+        ) from None
 
 
 def _padded(array: Array, length: int, fill: Array) -> Array:
