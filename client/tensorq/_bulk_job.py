@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorq_broker.locations import shown
 from tensorq_broker.queue.bulk_store import BulkState
 
 from ._base import BaseClient
@@ -34,7 +35,10 @@ class BulkJob:
     def status(self) -> BulkStatus:
         from ._bulk import job
 
-        return job.status_of(self._session, self.id)
+        found, plan = job.find(self._session, self.id)
+        done = sum(plan.chunks[index].rows for index in found.failed_rows)
+        about = self.id, plan.model, shown(plan.source), shown(plan.out), found.state
+        return BulkStatus(*about, plan.rows, done, sum(found.failed_rows.values()), found.message)
 
     def wait(self, timeout: float | None = None) -> BulkStatus:
         """Wait until the job is no longer running. A local job runs inside this call."""
@@ -59,7 +63,8 @@ class BulkJob:
         """Returns whether the job is now cancelled. Its parts stay, so it can be resumed."""
         from ._bulk import job
 
-        return job.cancel(self._session, self.id)
+        job.cancel(self._session, self.id)
+        return self.status().state == "cancelled"
 
     def __repr__(self) -> str:
         return f"<BulkJob {self.id}>"

@@ -12,12 +12,12 @@ from tensorq_broker.queue.bulk_store import BulkStore
 from .._connection.session import Session
 from .._errors import BrokerUnavailable, Cancelled, TensorqError
 from .feeding import gather
+from .formats.table import Table
 from .ledger import Ledger
 from .parts import Parts, build_part
 from .plan import Plan
 from .scoring import score
 from .sources import fingerprint, open_table, reading
-from .table import Table
 
 _MAX_TRIES = 5
 _WATCH_EVERY = 1.0

@@ -11,7 +11,7 @@ from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.wire.signatures import Signature, TensorSpec, format_shape
 from tensorq_broker.wire.tensors import Array, as_array
 
-from .table import Block, find_column, matching
+from .formats.table import Block, find_column, matching
 
 
 class Rows(NamedTuple):

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from tensorq_broker.errors import Malformed, Refused, Unavailable
-from tensorq_broker.locations import shown
+from tensorq_broker.queue.bulk_store import StoredJob
 from tensorq_broker.transport.address import parse_address
 
-from .._bulk_job import BulkStatus
 from .._connection.session import Session
 from .._errors import BrokerUnavailable, InvalidInput, TensorqError
 from .chunks import ChunkRunner
@@ -55,25 +54,13 @@ def run_here(session: Session, job: str, should_stop: Callable[[], bool]) -> Non
         ledger.end_if_complete(job)
 
 
-def status_of(session: Session, job: str) -> BulkStatus:
+def find(session: Session, job: str) -> tuple[StoredJob, Plan]:
     found = Ledger(session).read(job)
     if found is None:
         raise TensorqError(f"there is no bulk job {job}; if Redis lost it, run it again to resume")
-    plan = Plan.loads(found.plan)
-    return BulkStatus(
-        id=job,
-        model=plan.model,
-        source=shown(plan.source),
-        out=shown(plan.out),
-        state=found.state,
-        rows=plan.rows,
-        rows_done=sum(plan.chunks[index].rows for index in found.failed_rows),
-        rows_failed=sum(found.failed_rows.values()),
-        message=found.message,
-    )
+    return found, Plan.loads(found.plan)
 
 
-def cancel(session: Session, job: str) -> bool:
-    if status_of(session, job).state == "running":
+def cancel(session: Session, job: str) -> None:
+    if find(session, job)[0].state == "running":
         Ledger(session).ask(lambda store: store.end(job, "cancelled"))
-    return status_of(session, job).state == "cancelled"

@@ -10,10 +10,10 @@ from tensorq_broker.wire.signatures import Signature, choose
 
 from .._connection.session import Session
 from .feeding import choose_columns, gather
+from .formats.table import Table, Wishes, find_column
 from .parts import Parts
 from .plan import Chunk, Plan
 from .sources import absolute, fingerprint, open_table, reading
-from .table import Table, Wishes, find_column
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Chunks as RQ jobs. Nothing is pickled, and a job can name nothing to run but our function."""
+"""Chunks as tasks on an RQ queue. Nothing is pickled, and a task can only score a chunk."""
 
 import secrets
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from tensorq_broker.errors import Malformed
 from tensorq_broker.transport.address import Address
 from tensorq_broker.transport.topology import open_redis, translating
 
-JOB_FUNCTION = "tensorq.bulk.score_chunk"
+_TASK_FUNCTION = "tensorq.bulk.score_chunk"
 
 
 class _Msgpack:
@@ -33,7 +33,7 @@ class ChunkQueue:
     def add(self, job: str, chunks: Iterable[int], at_front: bool = False) -> None:
         prepared = [
             rq.Queue.prepare_data(
-                JOB_FUNCTION,
+                _TASK_FUNCTION,
                 args=(job, index),
                 job_id=f"{job}-{index}-{secrets.token_hex(4)}",
                 timeout=-1,
@@ -54,17 +54,17 @@ class ChunkQueue:
     def work(self, run: Callable[[str, int], None], should_stop: Callable[[], bool]) -> None:
         """Run chunks in this process, until `should_stop()` or until Redis goes away."""
 
-        class Job(rq.job.Job):
+        class Task(rq.job.Job):
             success_callback = failure_callback = stopped_callback = None
 
             @property
             def func(self) -> Callable[[str, int], None]:
-                if self.func_name != JOB_FUNCTION:
-                    raise Malformed(f"a bulk worker runs only {JOB_FUNCTION}")
+                if self.func_name != _TASK_FUNCTION:
+                    raise Malformed(f"a bulk worker runs only {_TASK_FUNCTION}")
                 return run
 
             def send_webhooks(self, *_: object, **__: object) -> None:
-                """A job names nothing for this worker to call."""
+                """A task must not make this worker call a URL."""
 
         class Worker(rq.SimpleWorker):
             def dequeue_job_and_maintain_ttl(self, *_: object, **__: object) -> Any:
@@ -74,7 +74,7 @@ class ChunkQueue:
                 return taken
 
             def _install_signal_handlers(self) -> None:
-                """RQ's take a second SIGTERM for an order to stop cold."""
+                """RQ's own handlers exit on a second SIGTERM. This hook is private to RQ."""
 
             def subscribe(self) -> None:
                 """RQ's command channel is not needed, and its thread can delay an exit by 60 s."""
@@ -85,6 +85,6 @@ class ChunkQueue:
         connection = self._queue.connection
         with translating(self._address):
             worker = Worker(
-                [self._queue.name], connection=connection, serializer=_Msgpack, job_class=Job
+                [self._queue.name], connection=connection, serializer=_Msgpack, job_class=Task
             )
             worker.work(logging_level="WARNING")

@@ -12,11 +12,11 @@ import pyarrow as pa
 from tensorq_broker.errors import Malformed
 from tensorq_broker.locations import shown, stamp
 
-from .csv_files import CsvTable
-from .numpy_files import NumpyTable
-from .parquet_files import ParquetTable
-from .record_files import JsonLinesTable, TfRecordTable
-from .table import File, Table, Wishes
+from .formats.csv_files import CsvTable
+from .formats.numpy_files import NumpyTable
+from .formats.parquet_files import ParquetTable
+from .formats.record_files import JsonLinesTable, TfRecordTable
+from .formats.table import File, Table, Wishes
 
 _FORMATS: dict[tuple[str, ...], Callable[[File, Any], Table]] = {
     (".npy", ".npz"): NumpyTable,

@@ -1,5 +1,6 @@
 """Jobs through RQ, with real bulk workers."""
 
+import inspect
 import json
 import signal
 
@@ -141,3 +142,7 @@ def test_on_a_cluster_rq_needs_its_own_redis(server, paths, namespace):
         ):
             assert command("bulk", "run", "m", *paths, *at, "--rq-url", server.url).returncode == 0
     assert_complete(paths[1])
+
+
+def test_the_private_hook_of_rq_that_we_override_is_still_called():
+    assert "self._install_signal_handlers()" in inspect.getsource(rq.SimpleWorker.work)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.tensors import Array
 
-from .plan import Chunk, even_chunks
+from ..plan import Chunk, even_chunks
 from .table import Block, File
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .plan import Chunk, even_chunks
+from ..plan import Chunk, even_chunks
 from .table import Block, Column, File
 
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from tensorq_broker.errors import brief
 
+from ..plan import Chunk, chunks_of_records
 from .csv_dialect import EITHER_WAY, Dialect, is_number, records, sniff
-from .plan import Chunk, chunks_of_records
 from .table import Block, Column, File, Wishes
 
 

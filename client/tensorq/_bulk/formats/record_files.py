@@ -13,7 +13,7 @@ from tensorq_broker.errors import Malformed
 from tensorq_broker.wire import json_codec
 from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
-from .plan import Chunk, chunks_of_records
+from ..plan import Chunk, chunks_of_records
 from .table import Block, Column, File, matching
 from .text import read_lines
 

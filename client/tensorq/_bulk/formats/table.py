@@ -9,7 +9,7 @@ import pyarrow as pa
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.wire.tensors import Array
 
-from .plan import Chunk
+from ..plan import Chunk
 
 File: TypeAlias = IO[bytes]
 # An array whose first axis is the rows, or one array-like for each row.
