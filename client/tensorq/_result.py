@@ -1,13 +1,19 @@
-"""What a request comes to."""
+"""A request's result."""
 
+import importlib
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tensorq_broker.queue.entries import arrival_ms
 from tensorq_broker.queue.records import Record
+from tensorq_broker.wire import json_codec
 from tensorq_broker.wire.signatures import format_shape
-from tensorq_broker.wire.tensors import Tensors
+from tensorq_broker.wire.tensors import Array, Ragged, Tensor, Tensors
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,22 @@ class Result(Mapping[str, Any]):
             settled_at=record.settled_at,
         )
 
+    def to_dict(self) -> dict[str, Any]:
+        """The outputs as lists, numbers and `str`. Bytes that are not UTF-8 are `{"b64": ...}`."""
+        return dict(json.loads(json_codec.encode(self._tensors)))
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a column for each output, and a row for each place on their first axis.
+
+        An `(n, 1)` output is a plain column, and a wider one has an array in each cell. Outputs
+        that do not share a first axis make a single row.
+        """
+        pandas = importlib.import_module("pandas")
+
+        lengths = {tensor.shape[:1] for tensor in self._tensors.values()}
+        is_one_row = len(lengths) > 1 or () in lengths
+        return pandas.DataFrame({n: _cells(t, is_one_row) for n, t in self._tensors.items()})
+
     def __getitem__(self, name: str) -> Any:
         try:
             return self._tensors[name]
@@ -72,3 +94,19 @@ class Result(Mapping[str, Any]):
     def __repr__(self) -> str:
         outputs = (f"{n}: {t.dtype} {format_shape(t.shape)}" for n, t in self._tensors.items())
         return f"<Result {', '.join(outputs)}>"
+
+
+def _cells(tensor: Tensor, is_one_row: bool) -> Array | list[Any]:
+    if isinstance(tensor, Ragged):
+        rows = np.split(_decoded(tensor.values), tensor.row_splits[1:])[:-1]
+        return [rows] if is_one_row else rows
+    array = _decoded(tensor)[None] if is_one_row else _decoded(tensor)
+    return array.reshape(-1) if all(size == 1 for size in array.shape[1:]) else list(array)
+
+
+def _decoded(array: Array) -> Array:
+    """Bytes as `str`, if all of them are UTF-8."""
+    if array.dtype.hasobject:
+        with suppress(UnicodeDecodeError):
+            return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+    return array

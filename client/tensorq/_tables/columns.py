@@ -1,0 +1,73 @@
+"""Converting one column to its input's dtype. A cell that does not convert fails its own row."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.wire.tensors import MAX_RANK, Array, as_array
+
+# An array whose first axis is the rows, masked where it has nulls; or a value for each row.
+Column: TypeAlias = Array | list[Any]
+# Told of each row that cannot be sent: its place in the table, and why.
+Fail: TypeAlias = Callable[[int, str], object]
+
+
+def convert(
+    name: str, column: Column, dtype: str, missing: object, width: int, fail: Fail
+) -> Array | list[Array | None]:
+    """One array if the rows have one shape. Otherwise an array for each row, or `None` if it fails.
+
+    `missing` stands for each null, unless it is `None`. A row that is null as a whole gets `width`
+    copies of it.
+    """
+    if isinstance(column, np.ma.MaskedArray):
+        try:
+            values = as_array(column.filled(0), dtype)
+        except Malformed:
+            column = list(column.tolist())
+        else:
+            return _unmasked(name, values, np.ma.getmaskarray(column), missing, fail)
+    with suppress(Malformed):
+        return as_array(column, dtype)
+    blank = missing if missing is None or width == 1 else [missing] * width
+    filled = [blank if value is None else _filled(value, missing) for value in column]
+    with suppress(Malformed):
+        return as_array(filled, dtype)
+    return [_cell(name, place, value, dtype, fail) for place, value in enumerate(filled)]
+
+
+def no_value(name: str) -> str:
+    return f"it has no value in column {brief(name)}"
+
+
+def _unmasked(name: str, values: Array, nulls: Array, missing: object, fail: Fail) -> Array:
+    if missing is not None:
+        return np.where(nulls, np.array(missing, values.dtype), values)
+    for place in np.flatnonzero(nulls.reshape(len(nulls), -1).any(axis=1)).tolist():
+        fail(place, no_value(name))
+    return values
+
+
+def _filled(value: object, missing: object, depth: int = 0) -> object:
+    if isinstance(value, Mapping) and "bytes" in value:  # An image, as Hugging Face stores one.
+        value = value["bytes"]
+    if isinstance(value, list) and missing is not None and depth < MAX_RANK:
+        return [_filled(item, missing, depth + 1) for item in value]
+    return missing if value is None else value
+
+
+def _cell(name: str, place: int, value: object, dtype: str, fail: Fail) -> Array | None:
+    try:
+        return as_array(value, dtype)
+    except Malformed as error:
+        fail(place, no_value(name) if _has_null(value) else f"column {brief(name)}: {error}")
+        return None
+
+
+def _has_null(value: object, depth: int = 0) -> bool:
+    if isinstance(value, list) and depth < MAX_RANK:
+        return any(_has_null(item, depth + 1) for item in value)
+    return value is None

@@ -1,0 +1,132 @@
+"""Joining converted columns into inputs of the shapes that a model takes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.wire.signatures import Shape, TensorSpec, format_shape
+from tensorq_broker.wire.tensors import Array
+
+from .columns import Column, Fail, convert
+from .names import Feeds
+
+
+class Rows(NamedTuple):
+    """Rows of a table whose inputs have the same shapes."""
+
+    places: Array
+    inputs: dict[str, Array]
+
+    def cut(self, start: int, stop: int) -> "Rows":
+        return Rows(self.places[start:stop], {n: a[start:stop] for n, a in self.inputs.items()})
+
+
+def has_rows_axis(spec: TensorSpec) -> bool:
+    """If not, one row of the table is the whole tensor."""
+    return spec.shape is None or spec.shape[:1] in ((None,), (1,))
+
+
+def row_shape(spec: TensorSpec) -> Shape | None:
+    return spec.shape and spec.shape[has_rows_axis(spec) :]
+
+
+def row_size(spec: TensorSpec) -> int | None:
+    """The number of values in a row, if the signature fixes it."""
+    shape = row_shape(spec)
+    return None if shape is None or None in shape else math.prod(size or 0 for size in shape)
+
+
+def gather(
+    read: Callable[[str, str], Column],
+    wanted: Array,
+    feeds: Feeds,
+    specs: Mapping[str, TensorSpec],
+    missing: Callable[[str, str], object],
+    fail: Fail,
+) -> Iterator[Rows]:
+    """The rows that can be sent, in groups of one shape. `fail` is told of the others.
+
+    `read` gives a column, and `missing` what its nulls stand for, by its name and the dtype that
+    it feeds. `wanted` has a bool for each row: whether to take it.
+    """
+    wanted = wanted.copy()
+
+    def drop(place: int, message: str) -> None:
+        if wanted[place]:
+            wanted[place] = False
+            fail(place, message)
+
+    converted = {}
+    for name, columns in feeds.items():
+        dtype, width = specs[name].dtype, len(columns) == 1 and row_size(specs[name])
+        converted[name] = [
+            convert(each, read(each, dtype), dtype, missing(each, dtype), width or 1, drop)
+            for each in columns
+        ]
+    uneven = [each for parts in converted.values() for each in parts if isinstance(each, list)]
+    for places in _by_shape(np.flatnonzero(wanted), uneven):
+        try:
+            inputs = {
+                name: _shaped(name, [_take(part, places) for part in parts], specs[name])
+                for name, parts in converted.items()
+            }
+        except Malformed as error:
+            for place in places.tolist():
+                fail(place, str(error))
+        else:
+            yield Rows(places, inputs)
+
+
+def _by_shape(places: Array, uneven: Sequence[list[Array | None]]) -> list[Array]:
+    if not uneven:
+        return [places] if len(places) else []
+    groups = defaultdict(list)
+    for place in places.tolist():
+        groups[tuple(getattr(column[place], "shape", None) for column in uneven)].append(place)
+    return [np.array(group) for group in groups.values()]
+
+
+def _take(column: Array | list[Array | None], places: Array) -> Array:
+    if isinstance(column, list):
+        return np.stack([column[place] for place in places.tolist()])
+    return column if len(places) == len(column) else column[places]
+
+
+def _shaped(name: str, parts: list[Array], spec: TensorSpec) -> Array:
+    """Put columns side by side. A flat row takes the input's shape, if it has that many values."""
+    rows, array = len(parts[0]), parts[0]
+    if len(parts) > 1:
+        array = np.concatenate([part.reshape(rows, part.size // rows) for part in parts], axis=1)
+    wanted, given = row_shape(spec), array.shape[1:]
+    if wanted is None:
+        return array
+    is_flat = len(given) <= 1 or _squeezed(given) == _squeezed(wanted)
+    if is_flat and math.prod(given) == row_size(spec):
+        return array.reshape(rows, *(size or 0 for size in wanted))
+    if not given and wanted == (None,):
+        return array[:, None]
+    # The workers may pad a row that is short on its first axis, so that one is left to them.
+    if (
+        len(given) != len(wanted)
+        or given[0] > (wanted[0] or given[0])
+        or any(w not in (None, g) for g, w in zip(given[1:], wanted[1:], strict=True))
+    ):
+        raise Malformed(misfit(name, given, wanted))
+    return array
+
+
+def misfit(name: str, given: Shape, wanted: Shape) -> str:
+    message = (
+        f"a row has shape {format_shape(given)}, and {brief(name)} takes {format_shape(wanted)}"
+    )
+    if math.prod(size or 0 for size in given) == math.prod(size or -1 for size in wanted):
+        return f"{message}; transpose each row, or reshape it to {format_shape(wanted)}"
+    return message
+
+
+def _squeezed(shape: Shape) -> list[int | None]:
+    return [size for size in shape if size != 1]
