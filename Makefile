@@ -1,16 +1,20 @@
 PYTHON ?= python3
+RELEASED := 4c8c1ac
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A redis-server that is already on PATH comes first.
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/servers/redis-server/bin
 
-.PHONY: demo test lint chaos bench setup redis settings-page clean
+.PHONY: demo test mixed lint chaos bench setup released redis settings-page clean
 
 demo: .venv/base redis
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
+
+mixed: released redis
+	$(BIN)/pytest tests/mixed $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -24,10 +28,13 @@ chaos: .venv/dev redis
 bench: .venv/bench redis
 	$(BIN)/python -m benchmarks $(ARGS)
 
-setup: .venv/dev
+setup: released
 	@scripts/get-servers.sh all
 	@if command -v npm >/dev/null && [ ! -d examples/node/node_modules ]; then \
 		cd examples/node && npm install --silent --no-package-lock; fi
+
+released: .venv/dev
+	@scripts/get-released.sh $(RELEASED) $(BIN)/python
 
 redis:
 	@scripts/get-servers.sh
