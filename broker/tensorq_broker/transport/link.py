@@ -85,6 +85,15 @@ class Link:
         except _UnknownScript:
             return self.call(key, "EVAL", script.source, *rest)
 
+    def drop_idle_connections(self) -> None:
+        """Close those that a burst of blocking reads has left behind."""
+        for pool, warm in list(self._warm.items()):
+            for idle in warm[:-_CONNECTIONS]:
+                with suppress(ValueError):  # Another thread has taken it.
+                    warm.remove(idle)
+                    idle[0].disconnect()
+                    pool.release(idle[0])
+
     def close(self) -> None:
         """Also ends any blocking read."""
         self._closed = True

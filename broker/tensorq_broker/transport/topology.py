@@ -7,7 +7,10 @@ from typing import Any, Protocol
 
 from redis import ConnectionPool, Redis, RedisError
 from redis.backoff import NoBackoff
-from redis.cluster import ClusterNode, RedisCluster
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+from redis.exceptions import ClusterError
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 from redis.retry import Retry
 from redis.sentinel import Sentinel
 
@@ -15,6 +18,8 @@ from ..errors import Unavailable
 from .address import Address
 
 SOCKET_TIMEOUT = 5.0
+
+Node = tuple[str, int]
 
 
 class Topology(Protocol):
@@ -38,7 +43,7 @@ def open_redis(address: Address) -> Redis:
         return Redis.from_pool(ConnectionPool(**options))
     options = _with_ssl_flag(options)
     for_sentinels = {n: v for n, v in options.items() if n.startswith(("ssl", "socket", "retry"))}
-    for_sentinels["password"] = address.sentinel_password
+    for_sentinels |= address.sentinel_login
     sentinel = Sentinel(address.nodes, sentinel_kwargs=for_sentinels)
     master: Redis = sentinel.master_for(address.service, **options)
     return master
@@ -72,14 +77,13 @@ def _with_ssl_flag(options: dict[str, Any]) -> dict[str, Any]:
 class _OneMaster:
     def __init__(self, address: Address) -> None:
         self._redis = open_redis(address)
-        self._follows_sentinel = address.topology == "sentinel"
 
     def pool(self, key: str) -> ConnectionPool:
         return self._redis.connection_pool
 
     def forget(self) -> None:
-        if self._follows_sentinel:  # Each new connection asks the sentinels.
-            self._redis.connection_pool.disconnect(inuse_connections=False)
+        # Each new connection resolves the host's name again, or asks the sentinels.
+        self._redis.connection_pool.disconnect(inuse_connections=False)
 
     def close(self) -> None:
         self._redis.connection_pool.disconnect()
@@ -89,26 +93,48 @@ class _Cluster:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._lock = threading.Lock()
-        self._cluster: RedisCluster | None = None
-        self._stale = False
+        self._pools: dict[Node, ConnectionPool] = {}
+        self._owners: list[Node | None] = []  # By slot. Empty while it must be asked for.
+        self._known = list(address.nodes)  # Those to ask, in order. The seeds always stay.
 
     def pool(self, key: str) -> ConnectionPool:
         with self._lock:
-            if self._cluster is None:
-                self._cluster = RedisCluster(
-                    startup_nodes=[ClusterNode(*node) for node in self._address.nodes],
-                    require_full_coverage=False,
-                    **_with_ssl_flag(_options(self._address)),
-                )
-            elif self._stale:
-                self._cluster.nodes_manager.initialize()
-            self._stale = False
-            node = self._cluster.get_node_from_key(key)
-            return self._cluster.get_redis_connection(node).connection_pool
+            owners = self._owners = self._owners or self._ask_for_owners()
+            if (owner := owners[key_slot(key.encode())]) is None:
+                raise ClusterError(f"no node holds the slot of {key}")
+            return self._pool_of(owner)
 
     def forget(self) -> None:
-        self._stale = True
+        self._owners = []
+        for pool in list(self._pools.values()):
+            pool.disconnect(inuse_connections=False)
 
     def close(self) -> None:
-        if self._cluster is not None:
-            self._cluster.disconnect_connection_pools()
+        for pool in list(self._pools.values()):
+            pool.disconnect()
+
+    def _ask_for_owners(self) -> list[Node | None]:
+        asked, spans = self._ask_any_node("CLUSTER", "SLOTS")
+        owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
+        nodes = []
+        for first, last, *holders in spans:
+            # The master comes first. A node that does not know its own address gives none.
+            nodes += [((host or b"").decode() or asked[0], port) for host, port, *_ in holders]
+            owners[first : last + 1] = [nodes[-len(holders)]] * (last + 1 - first)
+        self._known = list(dict.fromkeys([asked, *self._address.nodes, *nodes]))
+        return owners
+
+    def _ask_any_node(self, *command: str) -> tuple[Node, Any]:
+        for node in self._known:
+            try:
+                return node, Redis(connection_pool=self._pool_of(node)).execute_command(*command)
+            except (RedisConnectionError, RedisTimeoutError):
+                if node == self._known[-1]:
+                    raise
+        raise ClusterError("the URL names no node")
+
+    def _pool_of(self, node: Node) -> ConnectionPool:
+        if node not in self._pools:
+            options: dict[str, Any] = _options(self._address) | {"host": node[0], "port": node[1]}
+            self._pools[node] = ConnectionPool(**options)
+        return self._pools[node]

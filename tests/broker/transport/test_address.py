@@ -50,3 +50,24 @@ def test_the_url_comes_from_the_environment(monkeypatch):
 
 def test_a_files_url_is_shown_without_its_credentials():
     assert shown("in s3://KEY:ab/cd@bucket/x.csv?sig=1 at") == "in s3://bucket/x.csv at"
+
+
+def test_ssl_true_means_tls_and_a_sentinel_may_have_a_user():
+    assert parse_address("redis://h?ssl=True").options == parse_address("rediss://h").options
+    assert parse_address("redis://h?ssl=false").options == parse_address("redis://h").options
+    address = parse_address("redis+sentinel://h/main?sentinel_username=u&sentinel_password=p")
+    assert address.sentinel_login == {"username": "u", "password": "p"}
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis://:hunter2@h?timeout_ms=5", "the option timeout_ms"),
+        ("redis://:hunter2@h?ssl_cert_reqs=none", "need rediss://"),
+        ("redis+cluster://:hunter2@h/2", "only database 0"),
+    ],
+)
+def test_an_option_that_cannot_work_is_named(url, cause):
+    with pytest.raises(InvalidInput, match=cause) as caught:
+        Client(url)
+    assert "hunter2" not in str(caught.value)
