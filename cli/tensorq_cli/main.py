@@ -17,6 +17,7 @@ from . import bulk, models, requests, serving, status, tuning, upkeep
 _EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingError, OSError)
 _EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker`"}
 _EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`", "tomlkit": "`worker`"}
+_EXTRAS |= {"clevercsv": "`bulk`", "google_crc32c": "`bulk`"}
 
 
 def _group(help: str) -> typer.Typer:

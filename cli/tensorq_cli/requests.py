@@ -43,7 +43,7 @@ def predict(
             outputs=outputs.split(",") if outputs else None,
             timeout=seconds,
         )
-    print(json_codec.encode(result))
+    print(json_codec.encode(result, strict=True))
 
 
 @with_connection
@@ -59,7 +59,8 @@ def show(
         record, entry = inspector.request(model, request_id)
     if record is None:
         raise UnknownRequest(
-            f"{model} has no record of {request_id}: it was never sent, has expired, or is a plain "
+            f"{model} has no record of {request_id}: it was never sent, it has expired, it came "
+            "from predict or map, which delete a record once they have read it, or it is a plain "
             "XADD that no worker has started"
         )
     fields = {n: v for n, v in record._asdict().items() if not n.startswith("outputs") and v}

@@ -20,7 +20,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "risk": "bold red"}
 def doctor(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Also these, if no worker has served them yet."),
+        typer.Argument(metavar="[MODEL]...", help="Only these, which must have a worker."),
     ] = None,
     as_json: AsJson = False,
     *,
@@ -28,7 +28,7 @@ def doctor(
 ) -> None:
     """Check Redis and the queues. Exits with 1 where a promise is at risk."""
     with connection.inspector() as inspector:
-        findings = examine(inspector, sorted({*inspector.models(), *(models or [])}))
+        findings = examine(inspector, models)
     if as_json:
         print_json({"findings": findings})
     else:

@@ -19,7 +19,9 @@ from ._errors import (
     QueueFull,
     RequestFailed,
     TensorqError,
+    UnknownModel,
     UnknownRequest,
+    UnknownVersion,
     WaitTimeout,
     WorkerLost,
 )
@@ -46,7 +48,9 @@ __all__ = [
     "Status",
     "TensorSpec",
     "TensorqError",
+    "UnknownModel",
     "UnknownRequest",
+    "UnknownVersion",
     "WaitTimeout",
     "WorkerLost",
 ]

@@ -1,30 +1,30 @@
 """The client for asyncio."""
 
 import asyncio
-import math
-import threading
-from collections import deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
-    AsyncIterator,
     Generator,
     Iterable,
     Sequence,
 )
+from contextlib import suppress
 from typing import Any, Literal, Self, overload
 
 from tensorq_broker.admin.status import Status
+from tensorq_broker.errors import Malformed
 from tensorq_broker.queue.keys import Priority
 from tensorq_broker.queue.records import State
+from tensorq_broker.queue.terms import Terms
 from tensorq_broker.wire.signatures import Signature
 
-from ._base import LAST_CALL_SECONDS, BaseClient, BaseHandle, map_ticket, silence
+from ._base import BaseClient, BaseHandle
 from ._connection.arguments import check_limits
-from ._connection.channel import Channel
-from ._connection.tickets import Ticket, resolve
-from ._errors import RequestFailed
+from ._connection.waiting import wait_async
+from ._connection.window import Window
+from ._errors import RequestFailed, UnknownModel
 from ._result import Result
+from ._tables import is_table
 
 
 class AsyncHandle(BaseHandle):
@@ -32,7 +32,7 @@ class AsyncHandle(BaseHandle):
 
     async def result(self, timeout: float | None = None) -> Result:
         check_limits(timeout)
-        return (await _wait(self._session.channel(self.model), self._watch(), timeout)).result()
+        return self._result_of(await wait_async(*self._watch(), timeout))
 
     async def state(self) -> State:
         return await asyncio.to_thread(self._state)
@@ -57,12 +57,17 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] | None = None,
         priority: Priority = "normal",
         expires_in: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
     ) -> Result:
         check_limits(timeout)
         session = self._session
         channel = session.channel(model)
-        ticket = session.ticket(inputs, session.terms(signature, outputs, priority, expires_in))
-        return (await _wait(channel, channel.open(ticket), timeout)).result()
+        terms = session.terms(signature, outputs, priority, expires_in, version)
+        if as_rows or is_table(inputs):
+            await self._learn_signature(model, terms)
+        call = session.call("predict", model, inputs, terms, as_rows)
+        return (await wait_async(channel, channel.open(call), timeout)).result()
 
     async def submit(
         self,
@@ -75,15 +80,16 @@ class AsyncClient(BaseClient):
         priority: Priority = "normal",
         expires_in: float | None = None,
         result_ttl: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
     ) -> AsyncHandle:
         session = self._session
         channel = session.channel(model)
-        ticket = session.submission(
-            inputs, id, signature, outputs, priority, expires_in, result_ttl
-        )
-        if error := (await _wait(channel, channel.open(ticket), None)).error:
-            raise error
-        return AsyncHandle(session, model, ticket.id, ticket)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        if as_rows or is_table(inputs):
+            await self._learn_signature(model, terms)
+        call = session.submission(model, inputs, terms, as_rows, id)
+        return AsyncHandle._of(session, model, await wait_async(channel, channel.open(call), None))
 
     def attach(self, model: str, id: str) -> AsyncHandle:
         return AsyncHandle(self._session, model, id)
@@ -101,6 +107,8 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] | None = ...,
         priority: Priority = ...,
         expires_in: float | None = ...,
+        version: int | str | None = ...,
+        as_rows: bool = ...,
     ) -> AsyncGenerator[Result, None]: ...
 
     @overload
@@ -116,6 +124,8 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] | None = ...,
         priority: Priority = ...,
         expires_in: float | None = ...,
+        version: int | str | None = ...,
+        as_rows: bool = ...,
     ) -> AsyncGenerator[Result | RequestFailed, None]: ...
 
     def map(
@@ -130,17 +140,22 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] | None = None,
         priority: Priority = "normal",
         expires_in: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
     ) -> AsyncGenerator[Result | RequestFailed, None]:
         check_limits(timeout, max_in_flight)
         session = self._session
-        channel = session.channel(model)
-        terms = session.terms(signature, outputs, priority, expires_in)
-        items = inputs if isinstance(inputs, AsyncIterable) else _as_async(inputs)
-        tickets = (map_ticket(session, channel, item, terms) async for item in items)
-        return _in_order(channel, tickets, max_in_flight, timeout, return_exceptions)
+        terms = session.terms(signature, outputs, priority, expires_in, version)
+        window = Window(session, model, terms, max_in_flight, timeout, return_exceptions, as_rows)
+        return window.results_async(inputs)
 
-    async def describe(self, model: str) -> dict[str, Signature]:
-        return await asyncio.to_thread(self._session.describe, model)
+    async def describe(
+        self, model: str, *, version: int | str | None = None
+    ) -> dict[str, Signature]:
+        return await asyncio.to_thread(self._session.describe, model, version)
+
+    async def models(self) -> list[str]:
+        return await asyncio.to_thread(self._session.models)
 
     async def status(self, model: str) -> Status:
         return await asyncio.to_thread(self._session.status, model)
@@ -154,79 +169,8 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-
-async def _as_async(items: Iterable[object]) -> AsyncIterator[object]:
-    for item in items:
-        yield item
-
-
-async def _in_order(
-    channel: Channel,
-    tickets: AsyncIterator[Ticket],
-    max_in_flight: int,
-    timeout: float | None,
-    return_exceptions: bool,
-) -> AsyncGenerator[Result | RequestFailed, None]:
-    read = Ticket.result_or_failure if return_exceptions else Ticket.result
-    window: deque[Ticket] = deque()
-    try:
-        while (ticket := await anext(tickets, None)) or window:
-            if ticket:
-                window.append(ticket)
-            if len(window) >= max_in_flight or window[0].done or not ticket:
-                yield read(await _wait(channel, window.popleft(), timeout))
-    finally:
-        channel.abandon(window)
-
-
-async def _wait(channel: Channel, ticket: Ticket, timeout: float | None) -> Ticket:
-    try:
-        if not ticket.done:
-            await _sleep_on(ticket, timeout)
-        if not ticket.done:
-            channel.last_call(ticket)
-            await _sleep_on(ticket, 0 if channel.outage else LAST_CALL_SECONDS)
-        if not ticket.done:
-            raise silence(channel, ticket)
-    except BaseException:
-        channel.abandon([ticket])
-        raise
-    return ticket
-
-
-async def _sleep_on(ticket: Ticket, timeout: float | None) -> None:
-    future = ticket.waiter = asyncio.get_running_loop().create_future()
-    if ticket.done:
-        return
-    alarm = set() if timeout in (None, math.inf) else _alarm(future.get_loop(), timeout or 0)
-    alarm.add(future)
-    try:
-        await future
-    finally:
-        alarm.discard(future)
-
-
-class _Latest(threading.local):
-    alarm: tuple[asyncio.AbstractEventLoop, float, set[asyncio.Future[None]]] | None = None
-
-
-_latest = _Latest()
-
-
-def _alarm(loop: asyncio.AbstractEventLoop, timeout: float) -> set[asyncio.Future[None]]:
-    """Futures to resolve after `timeout`, or up to 1% later.
-
-    A timer costs more than the rest of a request, so waits that begin together share one.
-    """
-    due, slack = loop.time() + timeout, min(timeout / 100, 0.1)
-    if _latest.alarm and _latest.alarm[0] is loop and due <= _latest.alarm[1] <= due + slack:
-        return _latest.alarm[2]
-    futures: set[asyncio.Future[None]] = set()
-
-    def ring() -> None:
-        _latest.alarm = None  # Nothing may join an alarm that has rung.
-        resolve(*futures)
-
-    loop.call_at(due + slack, ring)
-    _latest.alarm = (loop, due + slack, futures)
-    return futures
+    async def _learn_signature(self, model: str, terms: Terms) -> None:
+        """So that building the call does not hold the event loop up."""
+        if self._session.signatures.needs_redis(model, terms.options):
+            with suppress(Malformed, UnknownModel):  # Building the call raises it again.
+                await asyncio.to_thread(self._session.signatures.of, model, terms.options)

@@ -1,20 +1,23 @@
 """What the two clients share, besides their session."""
 
+from typing import Self
+
 from tensorq_broker.errors import Malformed
+from tensorq_broker.queue.entries import Options
 from tensorq_broker.queue.keys import DEFAULT_NAMESPACE, checked_name
-from tensorq_broker.queue.records import State
+from tensorq_broker.queue.records import Record, State
+from tensorq_broker.queue.terms import Terms
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.wire import codec
 
 from . import _errors as errors
 from ._connection.arguments import valid_name
-from ._connection.channel import Channel, Policy
+from ._connection.calls import Call
+from ._connection.channel import Channel
 from ._connection.session import Session
-from ._connection.tickets import Ticket
+from ._connection.tickets import Policy
 from ._errors import InvalidInput, TensorqError
-
-# How long a wait that has timed out gives Redis for the last look and the explanation.
-LAST_CALL_SECONDS = 1.0
+from ._result import Result
 
 
 class BaseClient:
@@ -48,29 +51,37 @@ class BaseClient:
 
 
 class BaseHandle:
-    def __init__(
-        self, session: Session, model: str, id: str, accepted: Ticket | None = None
-    ) -> None:
+    def __init__(self, session: Session, model: str, id: str, submit: Call | None = None) -> None:
         self.model = valid_name("model name", model)
         self.id = valid_name("id", id)
         self._session = session
-        self._entry = accepted.entry if accepted else ""
-        self._has_own_id = bool(accepted and accepted.has_own_id)
-        self._settled: Ticket | None = None
+        self._entry = str(submit.outcome) if submit else ""
+        self._id_is_generated = bool(submit and submit.id_is_generated)
+        self._settled: Record | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.model} {self.id}>"
 
-    def _watch(self) -> Ticket:
-        if self._settled and self._settled.record:
-            return self._settled
-        ticket = self._settled = Ticket(self.id)
-        ticket.entry, ticket.has_own_id = self._entry, self._has_own_id
-        return self._session.channel(self.model).open(ticket)
+    @classmethod
+    def _of(cls, session: Session, model: str, submit: Call) -> Self:
+        """For a submit that has its outcome."""
+        if isinstance(submit.outcome, TensorqError):
+            raise submit.outcome
+        return cls(session, model, submit.id, submit)
+
+    def _watch(self) -> tuple[Channel, Call]:
+        channel, terms = self._session.channel(self.model), Terms(Options(), "normal")
+        call = Call("watch", self.id, terms, b"", self._id_is_generated, self._entry, self._settled)
+        return channel, call if self._settled else channel.open(call)
+
+    def _result_of(self, watch: Call) -> Result:
+        if isinstance(watch.outcome, Record):
+            self._settled = watch.outcome
+        return watch.result()
 
     def _state(self) -> State:
-        if self._settled and self._settled.record:
-            return self._settled.record.state
+        if self._settled:
+            return self._settled.state
         producer = self._session.channel(self.model).producer
         (record,) = self._session.ask(lambda _: producer.look([self.id], [True]), self.id)
         if record is None or self._entry not in ("", record.entry):
@@ -79,32 +90,12 @@ class BaseHandle:
 
     def _cancel(self) -> bool:
         channel = self._session.channel(self.model)
-        if self._entry and not self._has_own_id:  # The id may be another request's by now.
+        if self._entry and not self._id_is_generated:  # The id may be another request's by now.
             try:
                 if (state := self._state()) != "queued":
                     return state == "cancelled"
             except errors.UnknownRequest:
                 return False
         (in_time,) = self._session.ask(lambda _: channel.producer.cancel([self.id]), self.id)
-        channel.nudge(self.id)
+        channel.look_at(self.id)
         return in_time
-
-
-def map_ticket(session: Session, channel: Channel, inputs: object, terms: bytes) -> Ticket:
-    """An item that cannot be sent becomes a failed ticket, so that it keeps its place."""
-    try:
-        ticket = session.ticket(inputs, terms)
-    except InvalidInput as error:
-        ticket = Ticket("")
-        ticket.error, ticket.done = error, True
-        return ticket
-    ticket.waits_for_room = True
-    return channel.open(ticket)
-
-
-def silence(channel: Channel, ticket: Ticket) -> TensorqError:
-    """The error for a wait that timed out while Redis gave no answer either."""
-    cause = str(channel.outage or "Redis is not answering")
-    if ticket.entry:
-        return errors.WaitTimeout(f"no result in time: {cause}", ticket.id)
-    return errors.BrokerUnavailable(cause, ticket.id)

@@ -19,6 +19,10 @@ class InvalidInput(RequestFailed, ValueError):
     """The request does not fit the format, a limit, or the model's signature."""
 
 
+class UnknownVersion(InvalidInput):
+    """The request names a version or label that is not served."""
+
+
 class ModelError(RequestFailed):
     """The model raised on this request, run alone."""
 
@@ -43,6 +47,10 @@ class UnknownRequest(TensorqError):
     """Redis has no such request: it never had, the record has expired, or Redis lost it."""
 
 
+class UnknownModel(TensorqError):
+    """No worker has ever published this model's signatures."""
+
+
 class BrokerUnavailable(TensorqError):
     """Redis cannot be reached, or refuses this client."""
 
@@ -53,6 +61,7 @@ class WaitTimeout(TensorqError, TimeoutError):
 
 _BY_CODE: dict[str, type[RequestFailed]] = {
     "invalid_input": InvalidInput,
+    "unknown_version": UnknownVersion,
     "model_error": ModelError,
     "expired": Expired,
     "worker_lost": WorkerLost,

@@ -11,7 +11,8 @@ from tensorq_broker.wire.signatures import Signature
 from ._base import BaseHandle
 from ._bulk_job import BulkCalls
 from ._connection.arguments import check_limits
-from ._connection.waiting import map_in_order, wait
+from ._connection.waiting import wait
+from ._connection.window import Window
 from ._errors import RequestFailed
 from ._result import Result
 
@@ -22,7 +23,7 @@ class Handle(BaseHandle):
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the outcome. A timeout leaves the request alone."""
         check_limits(timeout)
-        return wait(self._session.channel(self.model), self._watch(), timeout).result()
+        return self._result_of(wait(*self._watch(), timeout))
 
     def state(self) -> State:
         return self._state()
@@ -45,13 +46,16 @@ class Client(BulkCalls):
         outputs: Sequence[str] | None = None,
         priority: Priority = "normal",
         expires_in: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
     ) -> Result:
         """Send one request and wait for its result. On a timeout the request is cancelled."""
         check_limits(timeout)
         session = self._session
         channel = session.channel(model)
-        ticket = session.ticket(inputs, session.terms(signature, outputs, priority, expires_in))
-        return wait(channel, channel.open(ticket), timeout).result()
+        terms = session.terms(signature, outputs, priority, expires_in, version)
+        call = session.call("predict", model, inputs, terms, as_rows)
+        return wait(channel, channel.open(call), timeout).result()
 
     def submit(
         self,
@@ -64,16 +68,15 @@ class Client(BulkCalls):
         priority: Priority = "normal",
         expires_in: float | None = None,
         result_ttl: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
     ) -> Handle:
         """Returns once Redis has the request. Repeating it with the same `id` is safe."""
         session = self._session
         channel = session.channel(model)
-        ticket = session.submission(
-            inputs, id, signature, outputs, priority, expires_in, result_ttl
-        )
-        if error := wait(channel, channel.open(ticket), None).error:
-            raise error
-        return Handle(session, model, ticket.id, ticket)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        call = session.submission(model, inputs, terms, as_rows, id)
+        return Handle._of(session, model, wait(channel, channel.open(call), None))
 
     def attach(self, model: str, id: str) -> Handle:
         """A handle to a request that any process submitted. Does no I/O."""
@@ -92,6 +95,8 @@ class Client(BulkCalls):
         outputs: Sequence[str] | None = ...,
         priority: Priority = ...,
         expires_in: float | None = ...,
+        version: int | str | None = ...,
+        as_rows: bool = ...,
     ) -> Generator[Result, None, None]: ...
 
     @overload
@@ -107,6 +112,8 @@ class Client(BulkCalls):
         outputs: Sequence[str] | None = ...,
         priority: Priority = ...,
         expires_in: float | None = ...,
+        version: int | str | None = ...,
+        as_rows: bool = ...,
     ) -> Generator[Result | RequestFailed, None, None]: ...
 
     def map(
@@ -121,18 +128,23 @@ class Client(BulkCalls):
         outputs: Sequence[str] | None = None,
         priority: Priority = "normal",
         expires_in: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
     ) -> Generator[Result | RequestFailed, None, None]:
         """One request for each item, lazily, with the results in order. `timeout` is for each."""
         check_limits(timeout, max_in_flight)
         session = self._session
-        terms = session.terms(signature, outputs, priority, expires_in)
-        return map_in_order(
-            session, model, inputs, terms, max_in_flight, timeout, return_exceptions
-        )
+        terms = session.terms(signature, outputs, priority, expires_in, version)
+        window = Window(session, model, terms, max_in_flight, timeout, return_exceptions, as_rows)
+        return window.results(inputs)
 
-    def describe(self, model: str) -> dict[str, Signature]:
+    def describe(self, model: str, *, version: int | str | None = None) -> dict[str, Signature]:
         """The model's signatures by name, as its workers last published them."""
-        return self._session.describe(model)
+        return self._session.describe(model, version)
+
+    def models(self) -> list[str]:
+        """The names of all models that a worker has served, in order."""
+        return self._session.models()
 
     def status(self, model: str) -> Status:
         return self._session.status(model)

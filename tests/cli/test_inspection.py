@@ -45,7 +45,8 @@ def test_show_summarises_tensors_and_keeps_text_as_text(serve, client, at):
     client.submit("m", [[1], [2]], id="a").result(30)
     shown = json.loads(command("show", "m", "a", "--json", *at).stdout)
     assert (shown["state"], shown["outputs"]["y"]["mean"]) == ("done", 4)
-    assert command("show", "m", "b", *at).returncode == 1
+    missing = command("show", "m", "b", *at)
+    assert (missing.returncode, "predict or map" in missing.stderr) == (1, True)
 
 
 def test_purge_asks_first_and_wakes_every_kind_of_waiter(client, at, redis, key):
@@ -159,3 +160,16 @@ def test_the_cookbook_works_with_the_real_redis_cli():
     assert (done.returncode, done.stderr) == (0, "")
     assert '{"y": [[2.5], [3.0]]}' in done.stdout
     assert half.model.rows[-1] == 2
+
+
+def test_doctor_looks_only_at_a_named_model_and_wants_a_worker_for_it(serve, at):
+    serve()
+    findings = json.loads(command("doctor", "typo", "--json", *at).stdout)["findings"]
+    models = [(each["check"], each["level"]) for each in findings if "model" in each["check"]]
+    assert models == [("model typo", "risk")]
+
+
+def test_predict_prints_strict_json_that_still_shows_a_nan(serve, at, tmp_path):
+    serve()
+    np.save(tmp_path / "x.npy", row(np.nan))
+    assert json.loads(command("predict", "m", tmp_path / "x.npy", *at).stdout) == {"y": [["NaN"]]}

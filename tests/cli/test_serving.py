@@ -39,6 +39,7 @@ def model(tf, tmp_path):
         (["worker", "{model}", "--url", "{url}", "--devices", "gpu:9"], "asks for gpu:9"),
         (["worker", "{model}", "--url", "{url}"], "holds no graph"),
         (["status", "--url", "redis://:hunter2@127.0.0.1:{port}"], "cannot reach Redis"),
+        (["check", "nosuch://user:hunter2@bucket/m?key=hunter2"], "cannot open nosuch://bucket/m"),
         (["predict", "m", "nothing.npy"], "nothing.npy"),
     ],
 )

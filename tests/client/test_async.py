@@ -22,7 +22,7 @@ def run(server, namespace):
 
 
 def test_both_clients_have_the_same_parameters():
-    for name in ("predict", "submit", "attach", "map", "describe", "status", "close"):
+    for name in ("predict", "submit", "attach", "map", "describe", "models", "status", "close"):
         sync, other = (
             inspect.signature(getattr(c, name)).parameters for c in (Client, AsyncClient)
         )
@@ -79,21 +79,6 @@ def test_survivors_of_cancellation_get_their_own_values(serve, run, client):
     assert run(body) == {n: 2 * n + 1 for n in range(200) if n not in doomed}
 
 
-def test_polls_for_many_waiters_do_not_pile_up(run, client):
-    async def body(other):
-        await asyncio.gather(*(other.submit("m", row(n), id=f"r{n}") for n in range(3000)))
-        waits = [asyncio.create_task(other.attach("m", f"r{n}").result()) for n in range(3000)]
-        channel, longest = other._session.channel("m"), 0
-        while min((ticket.looks for ticket in channel._waiting.all()), default=0) < 8:
-            longest = max(longest, len(channel._to_look_at))
-            await asyncio.sleep(0.01)
-        for wait in waits:
-            wait.cancel()
-        return longest
-
-    assert run(body) <= 3000
-
-
 def test_ten_thousand_waiters_share_round_trips_and_connections(monkeypatch):
     trips, submit = [], Producer.submit
     monkeypatch.setattr(Producer, "submit", lambda *a: trips.append(len(a[1])) or submit(*a))
@@ -112,4 +97,4 @@ def test_ten_thousand_waiters_share_round_trips_and_connections(monkeypatch):
     with Server() as server:
         assert asyncio.run(body(server)) == [2 * n + 1 for n in range(10_000)]
     assert sum(trips) == 10_000
-    assert len(trips) < 5000
+    assert len(trips) <= 500

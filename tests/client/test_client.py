@@ -1,4 +1,7 @@
+import asyncio
 import gc
+import itertools
+import signal
 import subprocess
 import sys
 import threading
@@ -8,9 +11,10 @@ import numpy as np
 import pytest
 
 import tensorq
-from tensorq import Client
+from tensorq import AsyncClient, Client
+from tensorq_broker.transport.link import Link
 from tensorq_broker.wire import codec
-from tests.support.models import Gated, row, value
+from tests.support.models import Function, Gated, row, spec, value
 from tests.support.servers import Server, free_port
 from tests.support.waiting import until
 
@@ -94,7 +98,7 @@ def test_calls_that_time_out_leave_nothing_behind(serve, client, redis, namespac
     serve()
     assert [value(client.predict("m", row(n))) for n in range(100)] == list(range(1, 200, 2))
     until(lambda: not redis.keys(f"{namespace}:*:request:*"))
-    assert not client._session.channel("m")._waiting
+    assert not client._session.channel("m")._tickets.open
 
 
 def test_cancel_reaches_a_waiter_in_another_client(client, server, namespace):
@@ -228,3 +232,76 @@ def test_a_client_works_on_both_sides_of_a_fork(serve, server, namespace):
         ).returncode
         == 0
     )
+
+
+def test_an_id_may_be_repeated_with_its_inputs_in_another_order(client):
+    orders = [dict(pairs) for pairs in itertools.permutations({"a": 1, "b": [2], "c": "x"}.items())]
+    for first, inputs in enumerate(orders):
+        for again in (inputs, *orders):
+            client.submit("m", again, id=f"r{first}")
+    assert client.status("m").backlog == len(orders)
+    with pytest.raises(tensorq.InvalidInput, match="taken"):
+        client.submit("m", {"b": 1, "a": [2], "c": "x"}, id="r0")
+
+
+def test_closing_wakes_every_kind_of_waiter_though_redis_is_silent():
+    with Server() as server, ThreadPoolExecutor(4) as threads:
+        client = Client(server.url + "?socket_timeout=600")
+        waits = [
+            threads.submit(client.submit("m", row(0)).result),
+            threads.submit(client.predict, "m", row(1), timeout=None),
+            threads.submit(list, client.map("m", [row(2)])),
+        ]
+        until(lambda: client.status("m").backlog == 3)
+        server.process.send_signal(signal.SIGSTOP)
+        waits.append(threads.submit(client.submit, "m", row(3)))
+        client.close()
+        assert [str(wait.exception(30)) for wait in waits] == ["the client is closed"] * 4
+
+
+def test_mistyped_names_leave_no_thread_connection_or_key(monkeypatch):
+    monkeypatch.setattr("tensorq._connection.channel._IDLE_SECONDS", 0.1)
+    before = set(threading.enumerate())
+    with Server() as server, Client(server.url) as client:
+        client.submit("waits", row(1))
+        for n in range(50):
+            with pytest.raises(tensorq.WaitTimeout):
+                client.predict(f"typo{n}", row(1), timeout=0)
+        until(lambda: set(threading.enumerate()) <= before)
+        assert len(server.redis.client_list()) - 1 <= 3
+        assert {key.split(b"}")[0] for key in server.redis.scan_iter()} == {b"tq:{waits"}
+        gc.collect()
+        assert not client._session._channels
+        assert client.submit("typo0", row(1)).state() == "queued"
+
+
+def test_no_reply_from_redis_holds_more_than_one_large_result(serve, client, monkeypatch):
+    def size(reply):
+        if isinstance(reply, list):
+            return sum(map(size, reply))
+        return len(reply) if isinstance(reply, bytes) else 0
+
+    async def gather():
+        async with AsyncClient(str(client._session.address), namespace=namespace) as other:
+            return await asyncio.gather(*(other.attach("m", each.id) for each in handles))
+
+    namespace = client._session.namespace
+    serve(Function(lambda x: {"y": x.repeat(int(x[0, 0]), 1)}), batching="off")
+    widths = [750_000] * 8 + [15_000] * 100
+    handles = [client.submit("m", row(width)) for width in widths]
+    until(lambda: not client.status("m").backlog)
+    sizes, exchange = [], Link._exchange
+    monkeypatch.setattr(Link, "_exchange", lambda *a: sizes.append(size(r := exchange(*a))) or r)
+    assert [result["y"].shape[1] for result in asyncio.run(gather())] == widths
+    assert max(sizes) < 3_001_000
+
+
+def test_as_rows_never_takes_a_flat_input_for_one_row(serve, client):
+    with pytest.raises(tensorq.UnknownModel):
+        client.predict("m", [1], as_rows=True)
+    serve(Function(inputs={"x": spec(None, None)}))
+    assert client.predict("m", [1, 2])["y"].tolist() == [3, 5]
+    assert client.predict("m", [1, 2], as_rows=True)["y"].tolist() == [[3], [5]]
+    with pytest.raises(tensorq.InvalidInput, match=r"shape \(\), whose first axis"):
+        client.predict("m", 1, as_rows=True)
+    assert client.models() == ["m"]

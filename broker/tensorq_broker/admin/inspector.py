@@ -38,11 +38,17 @@ class Inspector:
         names = self.link.call(self._models, "SMEMBERS", self._models)
         return sorted(name.decode(errors="replace") for name in names)
 
-    def signatures(self, model: str) -> dict[str, signatures.Signature] | None:
-        """`None` if no worker has ever served `model`."""
-        key = self._keys(model).model
-        text = self.link.call(key, "HGET", key, "signatures")
+    def signatures(
+        self, model: str, version: str | None = None
+    ) -> dict[str, signatures.Signature] | None:
+        """`None` if no worker has ever served `model`, or if `version` is not served."""
+        key, field = self._keys(model).model, f"signatures:{version}" if version else "signatures"
+        text = self.link.call(key, "HGET", key, field)
         return None if text is None else signatures.loads(text)
+
+    def no_version(self, model: str, version: str) -> str:
+        served = sorted({worker.version for worker in self.status(model).workers})
+        return f"{model} has no version {version!r}; its workers serve {served}"
 
     def never_served(self, model: str) -> str:
         known = ", ".join(self.models()) or "none"
@@ -64,7 +70,9 @@ class Inspector:
     def request(self, model: str, request_id: str) -> tuple[Record | None, Entry | None]:
         """A request's record, and its entry while it is unanswered."""
         keys = self._keys(model)
-        (record,) = Producer(self.link, keys).look([checked_name("id", request_id)])
+        producer = Producer(self.link, keys)
+        (record,) = producer.look([checked_name("id", request_id)])
+        record = record and producer.with_outputs(request_id, record)
         if record is not None:
             for priority, stream in keys.streams.items():
                 for raw in self.link.call(stream, "XRANGE", stream, record.entry, record.entry):

@@ -17,6 +17,7 @@ class Options(NamedTuple):
     outputs: tuple[str, ...] | None = None
     expires_in_ms: int | None = None
     result_ttl_ms: int | None = None
+    version: str | None = None  # A number or a label.
     reply: str | None = None
 
     def as_fields(self) -> list[str]:
@@ -92,6 +93,7 @@ def _parse_options(fields: tuple[tuple[bytes, bytes], ...]) -> Options:
         outputs=tuple(text["outputs"].split(",")) if "outputs" in text else None,
         expires_in_ms=_milliseconds(text, "expires_in_ms", least=0),
         result_ttl_ms=_milliseconds(text, "result_ttl_ms", least=1),
+        version=checked_name("version", text["version"]) if "version" in text else None,
         reply=checked_name("reply", text["reply"]) if "reply" in text else None,
     )
 

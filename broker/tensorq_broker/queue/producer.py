@@ -1,23 +1,19 @@
-"""A client's side of one model's queue. Every call is one round trip, and safe to repeat."""
+"""A client's side of one model's queue. Every call is safe to repeat."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from ..errors import Malformed
 from ..transport.link import Link
-from ..transport.resp import Argument, as_dict
-from ..wire import codec
-from ..wire.tensors import BARE, Tensors
+from ..transport.resp import Argument
 from . import scripts
-from .entries import Entry, Options
-from .keys import Keys, Priority
+from .entries import Entry
+from .keys import Keys
 from .records import DEFAULT_RESULT_TTL_MS, Record, parse_record
+from .terms import Terms
 
+_LOOK_AT_ONCE = 512
 # What `submit` returns in place of an entry id.
 REFUSALS = BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
 
@@ -25,52 +21,7 @@ REFUSALS = BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
 class Submission(Protocol):
     id: str
     inputs: bytes
-    terms: bytes  # From `pack_terms`.
-
-
-class WakeUp(NamedTuple):
-    """Requests that have settled."""
-
-    ids: list[str]
-    shared: Record | None = None  # If their outputs rode along: what their records have in common.
-    outputs: bytes = b""
-    sizes: bytes = b""
-
-    def results(self) -> dict[str, Tensors]:
-        """By id; empty unless they rode along and can be read."""
-        if self.shared:
-            with suppress(Malformed):
-                texts = self.sizes.split(b",")
-                is_even = texts.count(texts[0]) == len(texts)
-                sizes = [int(texts[0])] * len(texts) if is_even else list(map(int, texts))
-                tensors = codec.decode_joined(self.outputs, sizes)
-                return dict(zip(self.ids, tensors, strict=True))
-        return {}
-
-
-def pack_terms(options: Options, priority: Priority, digest: str = "") -> bytes:
-    """All of a request but its id and inputs, packed once for the many requests that share it."""
-    kept = {
-        "priority": priority if priority == "low" else "",
-        "digest": digest,
-        "result_ttl_ms": str(options.result_ttl_ms or ""),
-    }
-    terms = {
-        "priority": priority,
-        "digest": digest,
-        "fields": options.as_fields(),
-        "record_fields": [text for pair in kept.items() if pair[1] for text in pair],
-    }
-    return json.dumps(terms, ensure_ascii=False).encode(errors="replace")
-
-
-def digest_of(inputs: bytes, options: Options) -> str:
-    """Tells a repeat of a request from another that brings the same id."""
-    digest = hashlib.sha256(json.dumps([options.signature, options.outputs]).encode())
-    tensors = list(codec.decode(inputs).values())
-    # A model's only input is the same input with or without its name.
-    digest.update(codec.encode({BARE: tensors[0]}) if len(tensors) == 1 else inputs)
-    return digest.hexdigest()[:32]
+    terms: Terms
 
 
 class Producer:
@@ -85,18 +36,33 @@ class Producer:
         arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix)]
         for terms, run in groupby(requests, attrgetter("terms")):
             inputs = [request.inputs for request in run]
-            arguments += (terms, len(inputs), inputs)
+            arguments += (terms.encoded, len(inputs), inputs)
         records = self._keys.records([request.id for request in requests])
         replies: bytes = self._link.run(scripts.SUBMIT, (*self._streams, records), arguments)
         return replies.decode().split(",")
 
     def look(self, ids: list[str], check_entries: Sequence[bool] = ()) -> list[Record | None]:
-        """Read records. Where asked, one that has lost its entry counts as unknown."""
-        keys: list[Argument] = [*self._streams, self._keys.model, self._keys.records(ids)]
+        """Read records, without large outputs. Where asked, one that has lost its entry is gone."""
         checks = "".join("1" if check else "0" for check in check_entries)
-        ttl, *replies = self._link.run(scripts.LOOK, keys, [checks])
-        self.result_ttl_ms = int(ttl or self.result_ttl_ms)
-        return [parse_record(reply) if reply else None for reply in replies]
+        records: list[Record | None] = []
+        while (done := len(records)) < len(ids):
+            wanted = self._keys.records(ids[done : done + _LOOK_AT_ONCE])
+            keys: list[Argument] = [*self._streams, self._keys.model, wanted]
+            ttl, *replies = self._link.run(scripts.LOOK, keys, [checks[done:]])
+            self.result_ttl_ms = int(ttl or self.result_ttl_ms)
+            records += [parse_record(reply) if reply else None for reply in replies]
+        return records
+
+    def with_outputs(self, request_id: str, record: Record) -> Record | None:
+        """A record that `look` gave, with its large outputs. `None` if it has expired since."""
+        if not record.unread_bytes:
+            return record
+        key = self._keys.record_prefix + request_id
+        entry, outputs, as_json = self._link.call(
+            key, "HMGET", key, "entry", "outputs", "outputs_json"
+        )
+        whole = record._replace(outputs=outputs, outputs_json=as_json, unread_bytes=0)
+        return whole if entry == record.entry.encode() else None
 
     def cancel(self, requests: Sequence[str | Entry]) -> list[bool]:
         """Cancel by request id, or by an entry found in a stream, whose inbox is then woken."""
@@ -116,39 +82,5 @@ class Producer:
         """Delete settled records that their only reader has read."""
         self._link.call(self._keys.model, "DEL", self._keys.records(ids))
 
-    def trim_inbox(self, inbox: str, read_up_to: str) -> None:
-        key = self._keys.inbox(inbox)
-        self._link.call(key, "XTRIM", key, "MINID", read_up_to)
-
-    def delete_inbox(self, inbox: str) -> None:
-        key = self._keys.inbox(inbox)
-        self._link.call(key, "DEL", key)
-
-    def read_inbox(self, inbox: str, after: str, block_ms: int) -> tuple[str, list[WakeUp]]:
-        """Returns the id to read after next time, and the wake-ups."""
-        key = self._keys.inbox(inbox)
-        reply = self._link.call_blocking(
-            key, "XREAD", "COUNT", 64, "BLOCK", block_ms, "STREAMS", key, after
-        )
-        if not reply:
-            return after, []
-        entries = reply[0][1]
-        return entries[-1][0].decode(), [_parse_wake_up(fields) for _, fields in entries]
-
-
-def _parse_wake_up(flat: list[bytes]) -> WakeUp:
-    fields = as_dict(flat)
-    ids = fields["ids"].decode().split(",")
-    if "outputs" not in fields:
-        return WakeUp(ids)
-    shared = Record(
-        state="done",
-        entry="",
-        worker=fields["worker"].decode(),
-        version=int(fields["version"]),
-        attempts=1,
-        batch_rows=int(fields["batch_rows"]),
-        started_at=int(fields["started_at"]),
-        settled_at=int(fields["settled_at"]),
-    )
-    return WakeUp(ids, shared, fields["outputs"], fields["sizes"])
+    def forget_if_never_served(self) -> None:
+        self._link.run(scripts.FORGET, [*self._streams, self._keys.model, self._keys.stats], [])

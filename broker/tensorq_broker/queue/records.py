@@ -26,6 +26,7 @@ class Record(NamedTuple):
     outputs_json: bytes | None = None
     error: str = ""
     message: str = ""
+    unread_bytes: int = 0  # The size of outputs that were too large to be read with the rest.
 
     def tensors(self) -> Tensors:
         if self.outputs_json is not None:

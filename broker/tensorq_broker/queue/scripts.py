@@ -16,6 +16,7 @@ class Script:
 SUBMIT = Script("submit")
 LOOK = Script("look")
 CANCEL = Script("cancel")
+FORGET = Script("forget")
 
 JOIN = Script("join")
 HEARTBEAT = Script("heartbeat")

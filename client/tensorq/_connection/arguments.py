@@ -1,13 +1,14 @@
-"""Checking a call's arguments, and turning them into an entry's options."""
+"""Checking a call's arguments, and turning them into a request's terms."""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from numbers import Integral
 
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.queue.entries import MAX_DURATION_MS, Options
 from tensorq_broker.queue.keys import PRIORITIES, Priority, checked_name
-from tensorq_broker.queue.producer import pack_terms
+from tensorq_broker.queue.terms import Terms
 
 from .._errors import InvalidInput
 
@@ -37,20 +38,17 @@ def output_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:
     return names
 
 
-def options_of(
-    inbox: str,
-    signature: str | None,
-    outputs: tuple[str, ...] | None,
-    priority: Priority,
-    expires_in: float | None,
-    result_ttl: float | None,
-) -> Options:
-    if priority not in PRIORITIES:
-        raise InvalidInput(f"priority is {brief(priority)}; use 'normal' or 'low'")
-    expires_in_ms = _milliseconds("expires_in", expires_in, least=0)
-    return Options(
-        signature, outputs, expires_in_ms, _milliseconds("result_ttl", result_ttl, 1), inbox
-    )
+def version_name(version: int | str | None) -> str | None:
+    """A version's number or label, as an entry spells it."""
+    if version is None:
+        return None
+    if (
+        isinstance(version, bool)
+        or not isinstance(version, Integral | str)
+        or str(version)[:1] == "-"
+    ):
+        raise InvalidInput(f"version is {brief(version)}; use a version's number, or a label")
+    return valid_name("version", str(version))
 
 
 @lru_cache(maxsize=256)
@@ -60,11 +58,21 @@ def terms_of(
     outputs: tuple[str, ...] | None,
     priority: Priority,
     expires_in: float | None,
+    version: str | None,
     result_ttl: float | None,
-) -> bytes:
-    return pack_terms(
-        options_of(inbox, signature, outputs, priority, expires_in, result_ttl), priority
+) -> Terms:
+    """Calls with the same arguments get the same object, by which they are sent together."""
+    if priority not in PRIORITIES:
+        raise InvalidInput(f"priority is {brief(priority)}; use 'normal' or 'low'")
+    options = Options(
+        signature=signature,
+        outputs=outputs,
+        expires_in_ms=_milliseconds("expires_in", expires_in, least=0),
+        result_ttl_ms=_milliseconds("result_ttl", result_ttl, least=1),
+        version=version,
+        reply=inbox,
     )
+    return Terms(options, priority)
 
 
 def _milliseconds(name: str, seconds: float | None, least: int) -> int | None:

@@ -2,82 +2,46 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
-from tensorq_broker.errors import Refused, Unavailable
-from tensorq_broker.queue.producer import Producer, WakeUp
+from tensorq_broker.errors import Malformed, Refused, Unavailable
+from tensorq_broker.queue.inbox import Inbox, WakeUp
 from tensorq_broker.transport.backoff import pauses
 
-from .tickets import Ticket, Waiting
-
 _BLOCK_MS = 1000
-_START = "0-0"
 
 
+@dataclass
 class Listener:
-    """Only speeds waits up: whatever it misses, the channel's polling finds."""
+    """It only speeds waits up: whatever it misses, polling finds."""
 
-    def __init__(
-        self,
-        producer: Producer,
-        inbox: str,
-        waiting: Waiting,
-        finish: Callable[[list[Ticket]], None],
-        look_at: Callable[[list[Ticket]], None],
-    ) -> None:
-        self.read_up_to = _START
-        self._producer = producer
-        self._inbox = inbox
-        self._waiting = waiting
-        self._finish = finish
-        self._look_at = look_at
-        self._needed = threading.Event()
+    inbox: Inbox
+    deliver: Callable[[list[WakeUp]], None]
+    on_gap: Callable[[], None]  # Called when wake-ups may have been missed.
+
+    def __post_init__(self) -> None:
         self._stopped = threading.Event()
-        threading.Thread(target=self._listen, name="tensorq-listener", daemon=True).start()
+        self._thread = threading.Thread(target=self._listen, name="tensorq-listener", daemon=True)
 
-    def rouse(self) -> None:
-        if not self._needed.is_set():
-            self._needed.set()
+    def start(self) -> None:
+        """Safe to repeat."""
+        if self._thread.ident is None:
+            self._thread.start()
 
-    def stop(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._stopped.set()
-        self._needed.set()
 
     def _listen(self) -> None:
         waits = pauses()
-        while self._needed.wait() and not self._stopped.is_set():
+        while not self._stopped.is_set():
             try:
-                self.read_up_to, wake_ups = self._producer.read_inbox(
-                    self._inbox, self.read_up_to, _BLOCK_MS
-                )
-            except (Unavailable, Refused):
-                self.read_up_to = _START  # The next server's ids may be lower.
-                self._stopped.wait(next(waits))
-                self._look_at(self._waiting.all())
-                wake_ups = []
-            if wake_ups:
+                self.deliver(self.inbox.read(_BLOCK_MS))
                 waits = pauses()
-                for wake_up in wake_ups:
-                    self._deliver(wake_up)
-            else:
-                self._needed.clear()
-                if self._waiting or self._stopped.is_set():
-                    self._needed.set()
-
-    def _deliver(self, wake_up: WakeUp) -> None:
-        tickets = self._waiting.of(wake_up.ids)
-        if not tickets:
-            return
-        shared, answered, to_fetch = wake_up.shared, [], []
-        results = wake_up.results()
-        for ticket in tickets:
-            if ticket.until_accepted:
-                continue
-            # A caller's own id may have had an earlier life, so its record must be read.
-            if results and ticket.has_own_id:
-                ticket.tensors, ticket.record = results[ticket.id], shared
-                if ticket.entry:  # Else the submit's reply, on its way, finishes it.
-                    answered.append(ticket)
-            else:
-                to_fetch.append(ticket)
-        self._finish(answered)
-        self._look_at(to_fetch)
+            except (Unavailable, Refused, Malformed):
+                self._stopped.wait(next(waits))
+                self.on_gap()
+        self.inbox.link.drop_idle_connections()

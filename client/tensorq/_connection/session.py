@@ -1,4 +1,4 @@
-"""The one implementation behind both clients. They differ only in how they wait for a ticket."""
+"""The one implementation behind both clients. They differ only in how they wait for a call."""
 
 import itertools
 import os
@@ -6,14 +6,14 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from tensorq_broker.admin.inspector import Inspector
 from tensorq_broker.admin.status import Status
 from tensorq_broker.errors import Malformed, Refused, Unavailable
 from tensorq_broker.queue.keys import Priority
-from tensorq_broker.queue.producer import digest_of, pack_terms
+from tensorq_broker.queue.terms import Terms
 from tensorq_broker.transport.address import Address
 from tensorq_broker.transport.backoff import persist
 from tensorq_broker.transport.link import Link
@@ -21,10 +21,13 @@ from tensorq_broker.wire import codec
 from tensorq_broker.wire.signatures import Signature
 
 from .. import _errors as errors
-from .._errors import InvalidInput, TensorqError
-from .arguments import options_of, output_names, terms_of, valid_name
-from .channel import Channel, Policy
-from .tickets import Ticket
+from .._errors import InvalidInput
+from .._tables import is_table
+from .arguments import output_names, terms_of, valid_name, version_name
+from .calls import Call, Purpose
+from .channel import Channel
+from .signatures import KnownSignatures
+from .tickets import Policy
 
 T = TypeVar("T")
 
@@ -37,6 +40,7 @@ class Session:
         self.namespace = namespace
         self.max_request_bytes = max_request_bytes
         self._policy = policy
+        self.signatures = KnownSignatures(weakref.WeakMethod(self.describe))
         self._begin()
         _sessions.add(self)
 
@@ -44,7 +48,8 @@ class Session:
         self._lock = threading.Lock()
         self._inbox = secrets.token_hex(8)
         self._serial = itertools.count(1)
-        self._channels: dict[str, Channel] = {}
+        # A channel lives while its threads run, or while a caller is using it.
+        self._channels = weakref.WeakValueDictionary[str, Channel]()
         self._inspector = Inspector(Link(self.address), self.namespace)
         # Also runs when the session is collected, or the process exits.
         self._finalizer = weakref.finalize(self, _shut, self._channels, self._inspector.link)
@@ -68,11 +73,10 @@ class Session:
             with self._lock:
                 if not self._finalizer.alive:
                     raise errors.closed()
-                if valid_name("model name", model) not in self._channels:
-                    self._channels[model] = Channel(
-                        self._inspector, model, self._inbox, self._policy
-                    )
-                channel = self._channels[model]
+                name = valid_name("model name", model)
+                channel = self._channels.setdefault(
+                    name, Channel(self._inspector, name, self._inbox, self._policy)
+                )
         return channel
 
     def terms(
@@ -81,48 +85,52 @@ class Session:
         outputs: Sequence[str] | None,
         priority: Priority,
         expires_in: float | None,
-    ) -> bytes:
-        return terms_of(self._inbox, signature, output_names(outputs), priority, expires_in, None)
+        version: int | str | None = None,
+        result_ttl: float | None = None,
+    ) -> Terms:
+        names, chosen = output_names(outputs), version_name(version)
+        return terms_of(self._inbox, signature, names, priority, expires_in, chosen, result_ttl)
 
-    def ticket(self, inputs: object, terms: bytes) -> Ticket:
+    def call(
+        self, purpose: Purpose, model: str, inputs: object, terms: Terms, as_rows: bool = False
+    ) -> Call:
+        """Encodes the inputs at once, so that the caller may change them afterwards."""
         try:
-            payload = codec.encode_inputs(inputs)
+            if as_rows or is_table(inputs):
+                inputs = self.signatures.shaped(model, inputs, terms.options)
+            encoded = codec.encode_inputs(inputs, self.max_request_bytes)
+        except codec.TooLarge as error:
+            raise InvalidInput(
+                f"the request has at least {error.size:,} bytes; the limit is "
+                f"max_request_bytes={self.max_request_bytes}"
+            ) from None
         except Malformed as error:
             raise InvalidInput(str(error)) from None
-        if len(payload) > self.max_request_bytes:
-            raise InvalidInput(
-                f"the request has {len(payload):,} bytes; the limit is "
-                f"max_request_bytes={self.max_request_bytes}"
-            )
-        return Ticket(f"{self._inbox}-{next(self._serial)}", payload, terms)
+        return Call(purpose, f"{self._inbox}-{next(self._serial)}", terms, encoded)
 
     def submission(
-        self,
-        inputs: object,
-        request_id: str | None,
-        signature: str | None,
-        outputs: Sequence[str] | None,
-        priority: Priority,
-        expires_in: float | None,
-        result_ttl: float | None,
-    ) -> Ticket:
-        asked = (self._inbox, signature, output_names(outputs), priority, expires_in, result_ttl)
-        ticket = self.ticket(inputs, terms_of(*asked))
-        ticket.until_accepted, ticket.result_ttl = True, result_ttl
+        self, model: str, inputs: object, terms: Terms, as_rows: bool, request_id: str | None
+    ) -> Call:
+        call = self.call("submit", model, inputs, terms, as_rows)
         if request_id is not None:
-            options = options_of(*asked)
-            ticket.id, ticket.has_own_id = valid_name("id", request_id), False
+            call.id, call.id_is_generated = valid_name("id", request_id), False
             try:
-                ticket.terms = pack_terms(options, priority, digest_of(ticket.inputs, options))
+                call.terms = terms.with_digests(call.inputs)
             except Malformed as error:
                 raise InvalidInput(str(error), request_id) from None
-        return ticket
+        return call
 
-    def describe(self, model: str) -> dict[str, Signature]:
-        signatures = self.ask(lambda inspector: inspector.signatures(model))
-        if signatures is None:
-            raise TensorqError(self.ask(lambda inspector: inspector.never_served(model)))
-        return signatures
+    def describe(self, model: str, version: int | str | None = None) -> dict[str, Signature]:
+        name = version_name(version)
+        signatures = self.ask(lambda inspector: inspector.signatures(model, name))
+        if signatures is not None:
+            return signatures
+        if name is None or self.ask(lambda inspector: inspector.signatures(model)) is None:
+            raise errors.UnknownModel(self.ask(lambda inspector: inspector.never_served(model)))
+        raise errors.UnknownVersion(self.ask(lambda inspector: inspector.no_version(model, name)))
+
+    def models(self) -> list[str]:
+        return self.ask(Inspector.models)
 
     def status(self, model: str) -> Status:
         return self.ask(lambda inspector: inspector.status(model))
@@ -134,7 +142,9 @@ class Session:
         inspector, began = self._inspector, time.monotonic()
 
         def give_up() -> bool:
-            is_spent = time.monotonic() - began >= self._policy.patience(inspector)
+            is_spent = time.monotonic() - began >= self._policy.patience(
+                inspector.link.has_answered
+            )
             return is_spent or not self._finalizer.alive
 
         try:
@@ -145,9 +155,12 @@ class Session:
             raise InvalidInput(str(error), request_id) from None
 
 
-def _shut(channels: dict[str, Channel], link: Link) -> None:
-    for channel in channels.values():
+def _shut(channels: Mapping[str, Channel], link: Link) -> None:
+    closing, deadline = list(channels.values()), time.monotonic() + 2
+    for channel in closing:
         channel.close()
+    for channel in closing:
+        channel.join(deadline)
     link.close()
 
 

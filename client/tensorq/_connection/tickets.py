@@ -1,132 +1,239 @@
-"""Who is waiting for what. A ticket is one caller's wait, by a thread or by a task."""
+"""Which requests a client is waiting for, and what each reply from Redis means for them.
 
-import asyncio
-import threading
+Nothing here does I/O or takes a lock: the channel does both, and tells this what it heard.
+"""
+
 import time
-from _thread import LockType
-from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 
-from tensorq_broker.queue.records import Record
-from tensorq_broker.wire.tensors import Tensors, copied
+from tensorq_broker.queue.inbox import WakeUp
+from tensorq_broker.queue.producer import ID_TAKEN, MEMORY_FULL, REFUSALS
+from tensorq_broker.queue.records import DEFAULT_RESULT_TTL_MS, SETTLED, Record
+from tensorq_broker.queue.terms import Terms
 
-from .._errors import RequestFailed, TensorqError, failure_of
+from .. import _errors as errors
+from .._errors import TensorqError
 from .._result import Result
+from .calls import Call, Outcome, finish
+from .states import MOVES, Event, State
+
+# A script blocks Redis while it runs, so each round trip is kept small.
+TRIP_REQUESTS, _TRIP_BYTES = 512, 2**20
+_TOO_OLD = "Redis gave no reply within result_ttl; sending the request again could run it twice"
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_backlog: int
+    resubmit: bool
+    reconnect_timeout: float
+
+    def patience(self, has_answered: bool) -> float:
+        """A Redis that has never answered is more likely a wrong URL than an outage."""
+        return self.reconnect_timeout if has_answered else min(self.reconnect_timeout, 1)
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
+    """One request that this client sends or watches."""
+
+    call: Call
     id: str
-    inputs: bytes = b""  # Empty for a ticket that only watches a request.
-    terms: bytes = b""
-    waits_for_room: bool = False  # A `map`: a full queue is no error.
-    until_accepted: bool = False  # A `submit`: the wait ends once Redis has the request.
-    result_ttl: float | None = None  # If the request brings its own.
-    has_own_id: bool = True  # This client made the id up, so its inbox hears of it.
-    created: float = field(default_factory=time.monotonic)
-
-    entry: str = ""  # Known once Redis has accepted the request.
-    record: Record | None = None
-    tensors: Tensors | None = None  # The outputs, if they rode along with the wake-up.
-    error: TensorqError | None = None
-    done: bool = False
-    waiter: LockType | asyncio.Future[None] | None = None
-
-    was_sent: bool = False
-    may_be_in_transit: bool = False  # A submit got no reply, and may yet reach Redis.
-    is_last_call: bool = False  # The caller's time is up: one more look decides.
-    awaits_look: bool = False
+    terms: Terms
+    inputs: bytes
+    created: float
+    state: State = "unsent"
+    entry: str = ""
+    may_arrive_late: bool = False  # A submit got no reply, and may yet reach Redis.
     looks: int = 0
-    look_at: float = 0.0
+    looked_at: float = 0.0
 
-    def result(self) -> Result:
-        """What a ticket that is done comes to. Raises if that is a failure."""
-        record, tensors = self.record, self.tensors
-        if record is None:
-            raise self.error or TensorqError("the request is not settled", self.id)
-        if tensors is not None:
-            # A handle may be read again, and its tensors may be another handle's too.
-            return Result(tensors if self.inputs else copied(tensors), self.id, self.entry, record)
-        if record.state != "done":
-            raise failure_of(record, self.id)
-        slim = record._replace(outputs=None, outputs_json=None)
-        return Result(copied(record.tensors()), self.id, record.entry, slim)
-
-    def result_or_failure(self) -> Result | RequestFailed:
-        try:
-            return self.result()
-        except RequestFailed as failure:
-            return failure
+    def move(self, event: Event) -> None:
+        self.state = MOVES[self.state, event]
 
 
-class Waiting:
-    """The open tickets of one model, by request id."""
+@dataclass
+class Tickets:
+    """One model's open tickets, oldest first, and the work that they need from Redis."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._first: dict[str, Ticket] = {}  # Changed by single operations, which need no lock.
-        self._others: dict[str, list[Ticket]] = {}  # Those that found their id in `_first`.
-        self._is_shut = False
+    model: str
+    policy: Policy
+    result_ttl_ms: int = DEFAULT_RESULT_TTL_MS  # The workers' setting, as last seen.
+    open: dict[Call, Ticket] = field(default_factory=dict)
+    to_send: deque[Ticket] = field(default_factory=deque)
+    without_room: deque[Ticket] = field(default_factory=deque)
+    why_no_room: str = ""
+    to_look_at: dict[Ticket, None] = field(default_factory=dict)
+    to_fetch: dict[Ticket, Record] = field(default_factory=dict)
+    to_cancel: deque[Ticket] = field(default_factory=deque)
+    to_free: list[str] = field(default_factory=list)
+    _by_id: dict[str, list[Ticket]] = field(default_factory=dict)
+    _early: list[WakeUp] = field(default_factory=list)  # They overtook their submit's reply.
 
-    def __bool__(self) -> bool:
-        return bool(self._first or self._others)
+    def add(self, calls: Iterable[Call]) -> None:
+        now = time.monotonic()
+        for call in calls:
+            if call.outcome is not None:
+                continue
+            ticket = self.open[call] = Ticket(call, call.id, call.terms, call.inputs, now)
+            self._by_id.setdefault(call.id, []).append(ticket)
+            if call.purpose == "watch":
+                ticket.state, ticket.entry = "waiting", call.entry
+                self.to_look_at[ticket] = None
+            else:
+                self.to_send.append(ticket)
 
-    def add(self, ticket: Ticket) -> bool:
-        """False once shut. `shut` does these two steps in reverse, so one sees the other."""
-        if self._first.setdefault(ticket.id, ticket) is not ticket:
-            with self._lock:
-                self._others.setdefault(ticket.id, []).append(ticket)
-        return not self._is_shut
-
-    def of(self, request_ids: list[str]) -> list[Ticket]:
-        tickets = list(filter(None, map(self._first.get, request_ids)))
-        if self._others:
-            with self._lock:
-                tickets += [ticket for id in request_ids for ticket in self._others.get(id, ())]
+    def take_to_send(self, source: deque[Ticket]) -> list[Ticket]:
+        """As many as fit one round trip."""
+        tickets: list[Ticket] = []
+        size = 0
+        while source and len(tickets) < TRIP_REQUESTS and size < _TRIP_BYTES:
+            ticket = source.popleft()
+            if ticket.may_arrive_late and not self._is_young(ticket):
+                self.fail([ticket], partial(errors.BrokerUnavailable, _TOO_OLD))
+            if ticket.state == "unsent":
+                ticket.move("send")
+                tickets.append(ticket)
+                size += len(ticket.inputs)
         return tickets
 
-    def all(self) -> list[Ticket]:
-        return self.of(list(self._first.copy() | self._others.copy()))
+    def note_no_reply(self, tickets: list[Ticket]) -> None:
+        for ticket in reversed(tickets):
+            if ticket.state == "sending":
+                ticket.move("retry")
+                ticket.may_arrive_late = True
+                self.to_send.appendleft(ticket)
+        self._early.clear()
 
-    def shut(self) -> list[Ticket]:
-        self._is_shut = True
-        return self.all()
+    def note_replies(self, tickets: list[Ticket], replies: list[str]) -> None:
+        """Each reply is an entry's id, or why the request was refused."""
+        over: dict[Ticket, Outcome] = {}
+        crowded_out = []
+        for ticket, reply in zip(tickets, replies, strict=True):
+            if ticket.state != "sending":
+                continue
+            if reply in REFUSALS and ticket.call.purpose == "map":
+                ticket.move("retry")
+                crowded_out.append(ticket)
+                self.why_no_room = str(self._refusal(reply, ticket.id))
+            elif reply in REFUSALS:
+                over[ticket] = self._refusal(reply, ticket.id)
+            elif ticket.call.purpose == "submit":
+                over[ticket] = reply
+            else:
+                ticket.move("accept")
+                ticket.entry = reply
+                if ticket.may_arrive_late:  # Its wake-up may have come and gone.
+                    self.to_look_at[ticket] = None
+        self.without_room.extendleft(reversed(crowded_out))
+        self._close(over)
+        early, self._early = self._early, []
+        for wake_up in early:
+            self.note_wake_up(wake_up)
 
-    def finish(self, tickets: Iterable[Ticket]) -> list[Ticket]:
-        """Close tickets and wake their callers. Returns those that were still open."""
-        finished, first = [], self._first
-        with self._lock:
-            for ticket in tickets:
-                if ticket.done:
-                    continue
-                ticket.done = True
-                finished.append(ticket)
-                if first.get(ticket.id) is ticket:
-                    del first[ticket.id]
+    def note_wake_up(self, wake_up: WakeUp) -> None:
+        shared, over, is_early = wake_up.shared, dict[Ticket, Outcome](), False
+        for place, request_id in enumerate(wake_up.ids):
+            for ticket in self._by_id.get(request_id, ()):
+                if ticket.state != "waiting":
+                    is_early |= ticket.state == "sending"
+                elif not (shared and ticket.call.id_is_generated):
+                    # An id that a caller chose may have been used before, so its record is read.
+                    self.to_look_at[ticket] = None
+                elif ticket.call.purpose == "watch":
+                    over[ticket] = shared._replace(
+                        entry=ticket.entry, outputs=wake_up.encoded[place]
+                    )
                 else:
-                    self._others[ticket.id].remove(ticket)
-                    if not self._others[ticket.id]:
-                        del self._others[ticket.id]
-        _wake([ticket.waiter for ticket in finished if ticket.waiter is not None])
-        return finished
+                    over[ticket] = Result(wake_up.tensors[place], ticket.id, ticket.entry, shared)
+        if is_early:
+            self._early.append(wake_up)
+        self._close(over)
 
+    def take_to_look_at(self) -> list[Ticket]:
+        taken = list(islice(self.to_look_at, TRIP_REQUESTS))
+        for ticket in taken:
+            del self.to_look_at[ticket]
+        return [ticket for ticket in taken if ticket.state == "waiting"]
 
-def _wake(waiters: list[LockType | asyncio.Future[None]]) -> None:
-    # A caller sets `waiter` and then reads `done`; `finish` does the reverse. One sees the other.
-    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-    for waiter in waiters:
-        if isinstance(waiter, LockType):
-            waiter.release()
-        else:
-            futures[waiter.get_loop()].append(waiter)
-    for loop, of_loop in futures.items():
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(resolve, *of_loop)
+    def note_records(self, tickets: Sequence[Ticket], records: Sequence[Record | None]) -> None:
+        """What a look or a fetch found. `None` means that Redis has no such request."""
+        now, over = time.monotonic(), dict[Ticket, Outcome]()
+        for ticket, record in zip(tickets, records, strict=True):
+            if ticket.state == "closed":
+                continue
+            ticket.looks, ticket.looked_at = ticket.looks + 1, now
+            self.to_fetch.pop(ticket, None)
+            if record and (ticket.inputs or ticket.entry in ("", record.entry)):
+                if record.unread_bytes:
+                    ticket.move("find_large")
+                    self.to_fetch[ticket] = record
+                elif record.state in SETTLED:
+                    over[ticket] = record
+            elif ticket.inputs and self.policy.resubmit and self._is_young(ticket):
+                ticket.move("lose")
+                self.to_send.append(ticket)
+            else:
+                over[ticket] = errors.unknown(self.model, ticket.id)
+        self._close(over)
 
+    def fail(self, tickets: Iterable[Ticket], error: Callable[[str], TensorqError]) -> None:
+        failed = [ticket for ticket in tickets if ticket.state != "closed"]
+        self.give_up(failed)
+        finish([ticket.call for ticket in failed], [error(ticket.id) for ticket in failed])
 
-def resolve(*futures: asyncio.Future[None]) -> None:
-    for future in futures:
-        if not future.done():
-            future.set_result(None)
+    def give_up(self, tickets: Iterable[Ticket]) -> None:
+        """Close tickets, and cancel those of their requests that nobody else can collect."""
+        for ticket in tickets:
+            if ticket.call.purpose in ("predict", "map"):
+                if ticket.state == "fetching":
+                    self._free_later(ticket)
+                elif ticket.state != "unsent" or ticket.may_arrive_late:
+                    self.to_cancel.append(ticket)
+            self._remove(ticket)
+
+    def note_cancelled(self, in_time: Sequence[bool]) -> None:
+        """For the first tickets of `to_cancel`."""
+        for is_cancelled in in_time:
+            ticket = self.to_cancel.popleft()
+            if is_cancelled:
+                self._free_later(ticket)
+
+    def _close(self, outcomes: dict[Ticket, Outcome]) -> None:
+        for ticket, outcome in outcomes.items():
+            self._remove(ticket)
+            if ticket.inputs and isinstance(outcome, Result | Record):
+                self._free_later(ticket)
+        finish([ticket.call for ticket in outcomes], outcomes.values())
+
+    def _remove(self, ticket: Ticket) -> None:
+        ticket.move("close")
+        del self.open[ticket.call]
+        self.to_fetch.pop(ticket, None)
+        self._by_id[ticket.id].remove(ticket)
+        if not self._by_id[ticket.id]:
+            del self._by_id[ticket.id]
+
+    def _free_later(self, ticket: Ticket) -> None:
+        # A record stays while a repeat of its submit could still arrive, since that must find it.
+        if not ticket.may_arrive_late:
+            self.to_free.append(ticket.id)
+
+    def _is_young(self, ticket: Ticket) -> bool:
+        """Past result_ttl, a missing record may be one that was settled and has expired."""
+        ttl_ms = ticket.terms.options.result_ttl_ms or self.result_ttl_ms
+        return time.monotonic() - ticket.created < ttl_ms / 1000
+
+    def _refusal(self, reply: str, request_id: str) -> TensorqError:
+        if reply == ID_TAKEN:
+            return errors.InvalidInput(
+                f"id {request_id!r} is taken, by other inputs or options", request_id
+            )
+        if reply == MEMORY_FULL:
+            return errors.QueueFull("Redis is over maxmemory", request_id)
+        limit = self.policy.max_backlog
+        return errors.QueueFull(f"{self.model}'s backlog is at max_backlog={limit}", request_id)

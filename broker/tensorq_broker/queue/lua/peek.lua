@@ -5,7 +5,7 @@
 local stream, after, last = KEYS[1], ARGV[1], ARGV[2]
 
 local page, total = {}, 0
-while #page < 200 and total < 2 ^ 25 do
+while #page < 200 and total < 2 ^ 22 do
   local entry = call('XRANGE', stream, '(' .. after, last, 'COUNT', 1)[1]
   if not entry then break end
   local fields, size = entry[2], 0

@@ -2,7 +2,7 @@
 -- KEYS: the normal stream, the low stream, then the records of up to 1,000 requests.
 -- ARGV: max_backlog, the length of a record's key without its id, then for each run of requests:
 --       their terms, their number, and each one's inputs.
---       Terms are JSON of {priority, digest, fields, record_fields}.
+--       Terms are JSON of {priority, digest, sorted_digest, fields, record_fields}.
 -- Returns, comma-separated, each request's entry id, or why not: 'backlog', 'memory' or 'taken'.
 -- A repeat finds the record, and returns the same entry id.
 local streams = {normal = KEYS[1], low = KEYS[2]}
@@ -19,9 +19,12 @@ local function submit_run(terms, count, inputs_at)
   local may_exist = any_exists or digest ~= ''
   for i = 1, count do
     local record = KEYS[2 + before + i]
-    local existing, reply = may_exist and call('HMGET', record, 'entry', 'digest'), 'backlog'
+    local existing = may_exist and call('HMGET', record, 'entry', 'digest', 'sorted_digest')
+    local reply = 'backlog'
     if existing and existing[1] then
-      reply = (existing[2] or '') == digest and existing[1] or 'taken'
+      local is_same = (existing[2] or '') == digest
+        or (existing[3] or existing[2]) == terms.sorted_digest
+      reply = is_same and existing[1] or 'taken'
     elseif room > 0 then
       local inputs = ARGV[inputs_at + i]
       reply = try('XADD', stream, '*', 'id', sub(record, id_at), 'inputs', inputs, unpack(fields))

@@ -1,0 +1,68 @@
+"""Whether a Redis server is set up to keep the promises, and what to change where it is not."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..transport.server_facts import Facts
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "risk"]  # A risk is one to the promises.
+    found: str
+    remedy: str = ""
+
+
+def judge_server(facts: Facts) -> list[Finding]:
+    if "redis_version" not in facts:
+        remedy = "allow INFO for this user, or check eviction and persistence with your host"
+        return [Finding("server", "warning", "it does not answer INFO", remedy)]
+    return [judge_version(facts), judge_eviction(facts), _persistence(facts), _memory(facts)]
+
+
+def judge_version(facts: Facts) -> Finding:
+    version = facts["redis_version"]
+    name = f"Valkey {facts['valkey_version']}" if "valkey_version" in facts else f"Redis {version}"
+    if int(version.partition(".")[0]) < 7:
+        return Finding("version", "risk", name, "upgrade to Redis 7.0 or later, or to Valkey")
+    return Finding("version", "ok", name)
+
+
+def judge_eviction(facts: Facts) -> Finding:
+    policy = facts.get("maxmemory_policy", "unknown")
+    if policy == "noeviction":
+        return Finding("eviction", "ok", policy)
+    found = f"the policy is {policy}, so a full Redis may drop requests or results silently"
+    level: Literal["warning", "risk"] = "warning" if policy == "unknown" else "risk"
+    return Finding("eviction", level, found, "set maxmemory-policy to noeviction")
+
+
+def _persistence(facts: Facts) -> Finding:
+    if facts.get("aof_enabled") != "1":
+        lost = "everything" if facts.get("save") == "" else "all since the last snapshot, if any"
+        found = f"AOF is off: a restart of Redis loses {lost}"
+        return Finding("persistence", "risk", found, "set appendonly to yes")
+    if facts.get("aof_last_write_status", "ok") != "ok":
+        return Finding("persistence", "risk", "AOF cannot be written", "free Redis's disk")
+    fsync = facts.get("appendfsync")
+    if fsync is None:
+        found = "AOF is on; CONFIG is forbidden, so its fsync policy is unknown"
+        return Finding("persistence", "warning", found, "ask your host about appendfsync")
+    if fsync == "no":
+        found = "AOF is never synced: a power cut loses about 30 s"
+        return Finding("persistence", "warning", found, "set appendfsync to everysec or always")
+    lost = "nothing" if fsync == "always" else "up to 2 s"
+    return Finding("persistence", "ok", f"AOF with appendfsync {fsync}: a power cut loses {lost}")
+
+
+def _memory(facts: Facts) -> Finding:
+    used, limit = int(facts.get("used_memory", 0)), int(facts.get("maxmemory", 0))
+    if not limit:
+        found = f"{used / 2**20:,.0f} MiB used, with no limit: a backlog can get Redis killed"
+        return Finding("memory", "warning", found, "set maxmemory to about half of the RAM")
+    found = f"{used / 2**20:,.0f} of {limit / 2**20:,.0f} MiB used"
+    if used > 0.8 * limit:
+        remedy = "add workers, lower --result-ttl, or raise maxmemory"
+        return Finding("memory", "warning", f"{found}; at the limit submits are refused", remedy)
+    return Finding("memory", "ok", found)

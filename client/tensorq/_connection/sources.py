@@ -1,0 +1,105 @@
+"""Drawing `map`'s items from a source that may itself be waiting for a result.
+
+Each draw passes items to `add` until that returns False. If the source keeps a draw waiting, the
+draw goes on in the background, so that results can be handed out meanwhile.
+"""
+
+import asyncio
+import contextvars
+import gc
+import itertools
+import sys
+import threading
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+Add = Callable[[object], bool]
+
+_TEE: type = type(itertools.tee(())[0])
+
+
+class Source:
+    def __init__(self, items: Iterable[object], add: Add, may_use_thread: bool = True) -> None:
+        self.is_exhausted = self.is_drawing = False
+        self._items = iter(items)
+        self._add = add
+        self._may_use_thread = may_use_thread and not isinstance(items, Sized)
+        self._is_on_thread = False
+        self._orders: SimpleQueue[bool] = SimpleQueue()
+        self._ends: SimpleQueue[bool | BaseException] = SimpleQueue()
+
+    def draw(self, patience: float | None) -> None:
+        """Begin a draw unless one is under way, and wait up to `patience` for it to end."""
+        if not self._is_on_thread:
+            self.is_exhausted = all(map(self._add, self._items))
+            # Only after the first item does a generator show what it reads from.
+            if self._may_use_thread and not (self.is_exhausted or _is_tied(self._items)):
+                run = contextvars.copy_context().run
+                threading.Thread(target=run, args=(self._serve,), daemon=True).start()
+                self._is_on_thread = True
+            self._may_use_thread = False
+            return
+        if not self.is_drawing:
+            self.is_drawing = True
+            self._orders.put(True)
+        with suppress(Empty):
+            end = self._ends.get(timeout=patience)
+            self.is_drawing, self.is_exhausted = False, bool(end)
+        if not self.is_drawing and isinstance(end, BaseException):
+            raise end
+
+    def close(self) -> None:
+        self._orders.put(False)
+
+    def _serve(self) -> None:
+        try:
+            while self._orders.get():
+                self._ends.put(all(map(self._add, self._items)))
+        except BaseException as error:
+            self._ends.put(error)
+
+
+class AsyncSource:
+    """One task makes all the draws, since an async generator may hold a task's own resources."""
+
+    def __init__(self, items: AsyncIterable[object], add: Add) -> None:
+        self.is_exhausted = False
+        self._order = asyncio.Event()
+        self._end: asyncio.Future[None] | None = None
+        self._task = asyncio.create_task(self._serve(items, add))
+
+    @property
+    def is_drawing(self) -> bool:
+        return self._end is not None
+
+    async def draw(self, patience: float | None) -> None:
+        if self._end is None:
+            self._end = asyncio.get_running_loop().create_future()
+            self._order.set()
+        ends = (self._end, self._task)
+        if (await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0]:
+            self._end, self.is_exhausted = None, self._task.done()
+        if self.is_exhausted:
+            self._task.result()
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _serve(self, items: AsyncIterable[object], add: Add) -> None:
+        await self._order.wait()
+        async for item in items:
+            if not add(item) and self._end:
+                self._order.clear()
+                self._end.set_result(None)
+                await self._order.wait()
+
+
+def _is_tied(items: Iterator[object]) -> bool:
+    """Whether it reads from an SQLite cursor or a `tee`, which raise if another thread does."""
+    tied = (_TEE, getattr(sys.modules.get("sqlite3"), "Cursor", _TEE))
+    found: list[object] = [items]
+    for each in itertools.islice(found, 100):  # Grows as it goes.
+        held = gc.get_referents(each)  # `map` and `zip` keep their iterators in a tuple.
+        found += (one for one in held if isinstance(one, Iterator | tuple))
+    return any(isinstance(each, tied) for each in found)

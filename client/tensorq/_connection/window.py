@@ -1,0 +1,115 @@
+"""`map`: a bounded window of calls in flight, whose results come out in order."""
+
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from tensorq_broker.queue.terms import Terms
+
+from .._errors import InvalidInput, RequestFailed
+from .._result import Result
+from .calls import Call
+from .session import Session
+from .sources import AsyncSource, Source
+from .waiting import wait, wait_async
+
+Answer = Result | RequestFailed
+
+_MAX_BYTES = 2**27  # Of inputs in flight. The channel bounds the outputs.
+_DRAW_SECONDS = 0.005  # After drawing items for this long, results that are ready go first.
+_PATIENCE = 0.01  # With a source that gives no item, before results are handed out without one.
+
+
+@dataclass
+class Window:
+    session: Session
+    model: str
+    terms: Terms
+    max_in_flight: int
+    timeout: float | None
+    return_exceptions: bool
+    as_rows: bool = False
+
+    def __post_init__(self) -> None:
+        self._channel = self.session.channel(self.model)
+        self._calls: deque[Call] = deque()
+        self._bytes_in = self._bytes_out = 0  # Two totals, as items may come on another thread.
+        self._draw_until = 0.0
+        self._is_closed = False
+
+    def results(self, items: Iterable[object]) -> Generator[Answer, None, None]:
+        with closing(self), closing(Source(items, self._add)) as source:
+            for turn in self._turns(source):
+                if turn is None:
+                    source.draw(_PATIENCE if self._calls else None)
+                elif isinstance(turn, Call):
+                    wait(self._channel, turn, self.timeout)
+                else:
+                    yield turn
+
+    async def results_async(
+        self, items: Iterable[object] | AsyncIterable[object]
+    ) -> AsyncGenerator[Answer, None]:
+        source = (
+            AsyncSource(items, self._add)
+            if isinstance(items, AsyncIterable)
+            else Source(items, self._add, may_use_thread=False)
+        )
+        with closing(self), closing(source):
+            for turn in self._turns(source):
+                if turn is None and isinstance(source, AsyncSource):
+                    await source.draw(_PATIENCE if self._calls else None)
+                elif turn is None:
+                    source.draw(None)
+                elif isinstance(turn, Call):
+                    await wait_async(self._channel, turn, self.timeout)
+                else:
+                    yield turn
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._channel.abandon(self._calls.copy())
+
+    def _turns(self, source: Source | AsyncSource) -> Iterator[Call | Answer | None]:
+        """What to do next: draw items (`None`), wait for a call, or hand an answer out."""
+        calls = self._calls
+        read = Call.result_or_failure if self.return_exceptions else Call.result
+        while calls or not source.is_exhausted:
+            if source.is_drawing or (self._has_room() and not source.is_exhausted):
+                self._draw_until = time.monotonic() + _DRAW_SECONDS
+                yield None
+            is_next_to_draw = self._has_room() and not (source.is_drawing or source.is_exhausted)
+            if calls and calls[0].outcome is None and not is_next_to_draw:
+                yield calls[0]
+            # At most half at a time, so that a slow reader does not let the window run empty.
+            for _ in range((len(calls) + 1) // 2):
+                if calls[0].outcome is None:
+                    break
+                call = calls.popleft()
+                self._bytes_out += len(call.inputs)
+                yield read(call)
+
+    def _has_room(self) -> bool:
+        has_bytes = self._bytes_in - self._bytes_out < _MAX_BYTES
+        return has_bytes and len(self._calls) < self.max_in_flight
+
+    def _add(self, item: object) -> bool:
+        """Send an item. Returns whether to draw another."""
+        if self._is_closed:
+            return False
+        try:
+            call = self.session.call("map", self.model, item, self.terms, self.as_rows)
+        except InvalidInput as error:  # It keeps its place among the results.
+            call = Call("map", "", self.terms, outcome=error)
+        else:
+            self._channel.open(call)
+        self._bytes_in += len(call.inputs)
+        self._calls.append(call)
+        try:
+            first = self._calls[0]
+        except IndexError:  # It has been answered and handed out already.
+            return False
+        is_one_ready = first.outcome is not None and time.monotonic() > self._draw_until
+        return first is not call and not is_one_ready and self._has_room()
