@@ -18,6 +18,7 @@ _EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingEr
 _EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker`"}
 _EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`", "tomlkit": "`worker`"}
 _EXTRAS |= {"clevercsv": "`bulk`", "google_crc32c": "`bulk`"}
+_EXTRAS |= dict.fromkeys(["aiohttp", "grpc", "uvloop", "google"], "`gateway`")
 
 
 def _group(help: str) -> typer.Typer:
