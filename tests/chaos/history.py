@@ -19,7 +19,7 @@ import numpy as np
 
 # A request is [number, what it does to its worker, for how many ms]. The codes are negative, so
 # that no made-up warm-up input has them.
-FINE, KILLS, RAISES, SLEEPS, HOLDS_GIL, BREAKS = 0, -1, -2, -3, -4, -5
+FINE, KILLS, RAISES, SLEEPS, HOLDS_GIL, BREAKS, KILLS_DECODING = range(0, -7, -1)
 FIRST_NUMBER = 1000
 
 

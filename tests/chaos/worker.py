@@ -2,6 +2,7 @@
 
 HISTORY names the folder. An empty model folder gives the NumPy model; a SavedModel is run for real.
 WITHOUT_OWNER_CHECK takes that check out of the scripts, to show that the checker notices.
+DECODING_KILLS lets a request kill the worker as it is decoded.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ from tensorq_broker.queue import scripts
 from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.wire import codec
 from tensorq_cli.main import main
+from tensorq_worker.admission.fitting import Fitter
 from tensorq_worker.execution.attempts import Attempts
 from tensorq_worker.model import runtime
 from tensorq_worker.model.protocol import StepError
@@ -23,6 +25,12 @@ from . import history as h
 
 history = h.History(os.environ["HISTORY"])
 real_prepare, real_start, real_settle = runtime.prepare, Attempts.start, Consumer.settle
+real_fit = Fitter.fit_payload
+
+
+def die():
+    history.add("died", victim=os.getpid(), by="request")
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Watched:
@@ -44,8 +52,7 @@ class Watched:
     def _misbehave(self, action, ms):
         self._is_broken |= action == h.BREAKS
         if action == h.KILLS:
-            history.add("died", victim=os.getpid(), by="request")
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         elif action == h.RAISES or self._is_broken:
             raise StepError("no such luck")
         elif action == h.SLEEPS:
@@ -62,6 +69,12 @@ def prepare(settings):
         return Watched(Function(lambda x: {"y": h.answer(x[:, 0])}, inputs, outputs))
 
     return load
+
+
+def fit_payload(self, payload):
+    if codec.decode(payload)[""].flat[1] == h.KILLS_DECODING:
+        die()
+    return real_fit(self, payload)
 
 
 def numbers_of(bundles, but):
@@ -85,6 +98,8 @@ def settle(self, outcomes, *arguments):
 
 if __name__ == "__main__":
     runtime.prepare, Attempts.start, Consumer.settle = prepare, start, settle
+    if os.environ.get("DECODING_KILLS"):
+        Fitter.fit_payload, Fitter.fit_alike = fit_payload, lambda *_: None
     if os.environ.get("WITHOUT_OWNER_CHECK"):
         for script in (scripts.START, scripts.SETTLE):
             check = b"ownership(entries, stream, worker, first, last)"

@@ -43,14 +43,14 @@ def test_a_worker_and_then_its_successor_are_killed(fleet, client, redis, key):
     fleet.worker(*LEASE)
     assert_answered(handles)
     until(lambda: sorted(fleet.history.numbers("settled")) == list(handles))
-    assert [each.result().info.attempts for each in handles.values()] == [3] + [2] * 7
+    assert [each.result().info.attempts for each in handles.values()] == [3] * 8
     assert pending(redis, key) == 0
 
 
 def test_a_request_that_kills_workers_dies_alone_and_can_be_replayed(fleet, client, at):
-    handles = send(client, 3)
+    handles = send(client, 20)
     poison = client.submit("m", h.request(2000, h.KILLS), id="poison")
-    handles |= send(client, 3, first=3000)
+    handles |= send(client, 20, first=3000)
     for _ in range(3):
         assert fleet.launch(*LEASE).exit_code() == -signal.SIGKILL
     survivor = fleet.worker(*LEASE)
@@ -65,6 +65,19 @@ def test_a_request_that_kills_workers_dies_alone_and_can_be_replayed(fleet, clie
     assert (client.attach("m", replayed["new_id"]).state(), poison.state()) == ("queued", "failed")
     assert client.status("m").dead == 0
     assert fleet.launch(*LEASE).exit_code() == -signal.SIGKILL
+
+
+def test_so_does_one_that_kills_them_as_it_is_decoded(fleet, client):
+    handles = send(client, 10)
+    poison = client.submit("m", h.request(2000, h.KILLS_DECODING))
+    handles |= send(client, 10, first=3000)
+    flags = ("--lease", "300ms", "--no-warm-up", "--batching", "on", "--burst")
+    codes = [fleet.launch(*flags, DECODING_KILLS=1).exit_code() for _ in range(6)]
+    assert codes == [-signal.SIGKILL] * 5 + [0]
+    with pytest.raises(tensorq.WorkerLost):
+        poison.result(60)
+    assert_answered(handles)
+    assert client.status("m").dead == 1
 
 
 def test_with_one_attempt_nothing_is_started_twice(fleet, client):

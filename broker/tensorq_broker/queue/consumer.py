@@ -33,6 +33,11 @@ HANDED_BACK_MS = 30 * 86_400_000
 _SUSPECT_DELIVERIES = 2
 # Outputs up to this size ride along with their wake-up, which saves the client a round trip.
 _MAX_RIDING_BYTES = 2**16
+# Redis serves nobody else during a script, and takes about 3 ms for each MB in one.
+MAX_SCRIPT_BYTES = 8 * 2**20
+# Past this the oldest dead letters go, though fewer than 1,000 are kept.
+MAX_DEAD_BYTES = 2**30
+_UNDO_START = scripts.Script("undo_start")
 
 
 class Outcome(NamedTuple):
@@ -59,7 +64,8 @@ class Attempt(NamedTuple):
 class Reclaimed(NamedTuple):
     unstarted: list[Bundle]
     suspects: list[tuple[Bundle, int]]  # One request each, and the attempts that it has had.
-    mean_entry_bytes: int  # Of the head of the stream; 0 if unknown.
+    stream_entries: int
+    stream_bytes: int  # 0 if the server does not tell.
 
 
 @dataclass
@@ -74,10 +80,18 @@ class _Group:
 class Consumer:
     """`start` and `settle` take bundles of one priority."""
 
-    def __init__(self, link: Link, keys: Keys, name: str, result_ttl_ms: int) -> None:
+    def __init__(
+        self,
+        link: Link,
+        keys: Keys,
+        name: str,
+        result_ttl_ms: int,
+        renewal_link: Link | None = None,
+    ) -> None:
         self.keys = keys
         self.name = name
         self._link = link
+        self._renewal_link = renewal_link or link  # So that a slow settle cannot cost a lease.
         self._result_ttl_ms = result_ttl_ms
         self._signatures = "{}"
         self._is_published = False
@@ -93,19 +107,19 @@ class Consumer:
 
     def join(self, served: Mapping[str, signatures.Signature]) -> None:
         self._signatures, self._is_published = signatures.dumps(served), False
-        self._rejoin()
+        self._rejoin(self._link)
 
     def heartbeat(self, report: Heartbeat) -> None:
         keys = [self.keys.streams["normal"], self.keys.workers, self.keys.model]
         arguments: list[Argument] = [self.name, report.lease_ms, json.dumps(asdict(report))]
         sent = time.monotonic()
-        (seconds, micros), is_joined = self._link.run(scripts.HEARTBEAT, keys, arguments)
+        (seconds, micros), is_joined = self._renewal_link.run(scripts.HEARTBEAT, keys, arguments)
         # Redis read its clock between our two readings. Move the offset only as far as that shows.
         redis_time = int(seconds) + int(micros) / 1e6
         earliest, latest = redis_time - time.monotonic(), redis_time - sent
         self._clock_offset = min(max(self._clock_offset, earliest), latest)
         if not (is_joined and self._is_published):
-            self._rejoin()
+            self._rejoin(self._renewal_link)
 
     def leave(self) -> int:
         """Hand back whatever is left. Returns how much that was."""
@@ -126,7 +140,7 @@ class Consumer:
         try:
             reply = self._link.call_blocking(stream, *command, "STREAMS", stream, ">")
         except MissingGroup:
-            self._rejoin()
+            self._rejoin(self._link)
             return []
         return parse_bundles(reply[0][1], priority) if reply else []
 
@@ -134,10 +148,16 @@ class Consumer:
         self, priority: Priority, min_idle_ms: int, count: int, max_bytes: int, not_after: float
     ) -> Reclaimed:
         keys = [self.keys.streams[priority], self.keys.stats]
-        arguments = (self.name, min_idle_ms, count, max_bytes, self.redis_ms(not_after))
-        mean_bytes, *taken = self._run(scripts.RECLAIM, keys, arguments)
+        arguments = (
+            self.name,
+            min_idle_ms,
+            count,
+            min(max_bytes, MAX_SCRIPT_BYTES),
+            self.redis_ms(not_after),
+        )
+        entries, size, *taken = self._run(scripts.RECLAIM, keys, arguments)
         if not taken:
-            return Reclaimed([], [], mean_bytes)
+            return Reclaimed([], [], entries, size)
         bundles = parse_bundles([(raw, fields) for raw, fields, _ in taken], priority)
         singles = [one for bundle in bundles for one in bundle.each()]
         records = Producer(self._link, self.keys).look([one.request_ids[0] for one in singles])
@@ -148,10 +168,11 @@ class Consumer:
                 suspects.append((one, attempts))
         suspected = {one.entry_ids[0] for one, _ in suspects}
         unstarted = [part for bundle in bundles for part in bundle.without(suspected)]
-        return Reclaimed(unstarted, suspects, mean_bytes)
+        return Reclaimed(unstarted, suspects, entries, size)
 
     def renew(self, priority: Priority, entry_ids: list[str]) -> None:
-        self._run(scripts.RENEW, [self.keys.streams[priority]], [self.name, Names(entry_ids)])
+        keys = [self.keys.streams[priority]]
+        self._run(scripts.RENEW, keys, [self.name, Names(entry_ids)], self._renewal_link)
 
     def hand_back(self, keep: Mapping[Priority, Collection[str]]) -> int:
         """Give up every entry that this worker owns, but those in `keep`."""
@@ -175,6 +196,11 @@ class Consumer:
         now, *refusals = self._run(scripts.START, keys, arguments)
         return now, {entry.decode(): refusal.decode() for entry, refusal in refusals}
 
+    def undo_start(self, one: Bundle, attempt: int) -> None:
+        """Take back the attempt that this worker's start of one request has counted."""
+        keys = (self.keys.streams[one.priority], self.keys.records(one.request_ids))
+        self._run(_UNDO_START, keys, [self.name, one.entry_ids[0], attempt])
+
     def settle(
         self, outcomes: Sequence[Outcome], attempt: Attempt, counters: Mapping[str, int]
     ) -> set[str]:
@@ -184,7 +210,7 @@ class Consumer:
         keys: list[Argument] = [self.keys.streams[bundles[0].priority], self.keys.stats]
         keys += (self.keys.dead, self.keys.records(request_ids))
         arguments = [*self._scope(bundles), attempt.version, attempt.batch_rows, attempt.started_at]
-        arguments += (json.dumps(counters), len(request_ids))
+        arguments += (json.dumps(counters), MAX_DEAD_BYTES, len(request_ids))
         arguments.append(Names(_joined([group.entry_ids for group in grouped.values()])))
         arguments.append(_joined([group.values for group in grouped.values()]))
         for (reply, ttl_ms, kind), group in grouped.items():
@@ -217,17 +243,22 @@ class Consumer:
         return [self.name, bundles[0].priority, ends[0], ends[-1]]
 
     def _run(
-        self, script: scripts.Script, keys: Sequence[Argument], arguments: Sequence[Argument]
+        self,
+        script: scripts.Script,
+        keys: Sequence[Argument],
+        arguments: Sequence[Argument],
+        link: Link | None = None,
     ) -> Any:
+        link = link or self._link
         try:
-            return self._link.run(script, keys, arguments)
+            return link.run(script, keys, arguments)
         except MissingGroup:
-            self._rejoin()
-            return self._link.run(script, keys, arguments)
+            self._rejoin(link)
+            return link.run(script, keys, arguments)
 
-    def _rejoin(self) -> None:
+    def _rejoin(self, link: Link) -> None:
         keys = [*self.keys.streams.values(), self.keys.model]
-        stored = self._link.run(scripts.JOIN, keys, [FORMAT, self._signatures, self._result_ttl_ms])
+        stored = link.run(scripts.JOIN, keys, [FORMAT, self._signatures, self._result_ttl_ms])
         if int(stored) != FORMAT:
             raise Refused(
                 f"{self.keys.model} is in format {int(stored)}, and this release reads format "
@@ -235,7 +266,7 @@ class Consumer:
             )
         self._is_published = False
         with suppress(MemoryFull):  # Draining matters more; the next heartbeat tries again.
-            self._link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
+            link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
             self._is_published = True
 
 

@@ -6,7 +6,13 @@ import time
 import pytest
 
 from tensorq_broker.errors import Refused
-from tensorq_broker.queue.consumer import HANDED_BACK_MS, Attempt, Consumer, Outcome
+from tensorq_broker.queue.consumer import (
+    HANDED_BACK_MS,
+    MAX_SCRIPT_BYTES,
+    Attempt,
+    Consumer,
+    Outcome,
+)
 from tensorq_broker.queue.keys import Keys
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
@@ -146,6 +152,36 @@ def test_a_worker_that_takes_its_own_request_back_counts_another_attempt(pair, c
     bundles = claim(pair[0])
     start(pair[0], bundles)
     assert start(pair[0], bundles, attempt=2, max_attempts=1) == {ids(bundles)[0]: "spent"}
+
+
+def test_only_the_worker_that_started_a_request_undoes_that_and_only_once(pair, client, redis, key):
+    client.submit("m", row(1), id="r")
+    (one,) = claim(pair[0])
+    start(pair[0], [one])
+    reclaim(pair[1])
+    pair[0].undo_start(one, 1)
+    assert redis.hget(key("request:r"), "attempts") == b"1"
+    start(pair[1], [one], attempt=2)
+    for _ in range(2):
+        pair[1].undo_start(one, 2)
+        assert redis.hmget(key("request:r"), "state", "attempts") == [b"running", b"1"]
+
+
+def test_a_reclaim_is_bounded_in_bytes_whatever_room_there_is(pair, redis, key):
+    for _ in range(4):
+        redis.xadd(key("requests"), {"inputs": bytes(MAX_SCRIPT_BYTES // 2)})
+    claim(pair[0])
+    taken = pair[1].reclaim("normal", 0, 100, 2**30, time.monotonic() + 60)
+    assert len(ids(taken.unstarted)) == 2
+
+
+def test_dead_letters_are_bounded_in_bytes(pair, redis, key, monkeypatch):
+    monkeypatch.setattr("tensorq_broker.queue.consumer.MAX_DEAD_BYTES", 350_000)
+    for n in range(10):
+        redis.xadd(key("requests"), {"id": n, "inputs": bytes(100_000)})
+    lost = [Outcome.failure(bundle, "worker_lost", "gone") for bundle in claim(pair[0])]
+    pair[0].settle(lost, Attempt(), {})
+    assert [fields[b"id"] for _, fields in redis.xrange(key("dead"))] == [b"7", b"8", b"9"]
 
 
 def test_cancel_succeeds_until_the_start(pair, client):

@@ -1,6 +1,7 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,12 +14,15 @@ from tensorq_worker.batching.handoff import Ended, Handoff
 from tensorq_worker.batching.scheduler import AUTO_TIMEOUT, BatchPolicy, Scheduler
 
 
-def checked(rows=1, at=0.0, group="a", size=1, requests=1):
+def checked(rows=1, at=0.0, group="a", size=1, requests=1, output_row_bytes=1):
+    served = SimpleNamespace(
+        name="", replicas=SimpleNamespace(output_row_bytes={"": output_row_bytes})
+    )
     ids = [f"{round(at * 1000) + n}-0" for n in range(requests)]
     inputs = [bytes(size)] * requests
     bundle = Bundle("normal", Options(), False, None, ids, ids, [""] * requests, inputs)
     return Checked(
-        bundle, None, {"x": np.arange(rows * requests)}, Form(rows, (), False), group, 9e9
+        bundle, served, {"x": np.arange(rows * requests)}, Form(rows, (), False), group, 9e9
     )
 
 
@@ -66,9 +70,9 @@ def test_a_large_request_goes_in_pieces_unless_it_must_run_whole():
     batches = [scheduler.take(9) for _ in range(4)]
     assert [(b.rows, b.span) for b in batches] == [
         (8, (0, 8)),
+        (20, None),
         (8, (8, 16)),
         (4, (16, 20)),
-        (20, None),
     ]
     assert not scheduler
 

@@ -32,7 +32,9 @@ def test_a_window_shares_a_batch_and_the_one_past_the_limit_starts_the_next(serv
 
 
 @pytest.mark.parametrize("consumer_first", [True, False])
-def test_the_sums_agree_and_the_last_partial_batch_is_delivered(serve, client, consumer_first):
+def test_each_request_runs_once_and_the_last_partial_batch_is_delivered(
+    serve, client, consumer_first
+):
     def start():
         serve(model, max_batch_size=8, batch_timeout=0.05)
 
@@ -40,8 +42,10 @@ def test_the_sums_agree_and_the_last_partial_batch_is_delivered(serve, client, c
     consumer_first and start()
     handles = [client.submit("m", row(n)) for n in range(17)]
     consumer_first or start()
-    assert sum(value(handle.result(30)) for handle in handles) == sum(range(17))
-    assert consumer_first or model.rows == [8, 8, 1]
+    assert [value(handle.result(30)) for handle in handles] == list(range(17))
+    assert (sum(model.rows), max(model.rows) <= 8) == (17, True)
+    if not consumer_first:
+        assert model.rows == [8, 8, 1]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_only_the_guilty_request_fails(serve, client):
     assert [value(handle.result(30)) for handle in handles] == [10, 11, 12, 14, 15, 16, 17]
 
 
-@pytest.mark.parametrize("bad", [np.float64([1e300]), np.int64([2**53 + 1]), "text"])
+@pytest.mark.parametrize("bad", [np.float64([1e300]), np.complex64([1j]), "text"])
 def test_requests_that_are_checked_together_still_fail_alone(serve, client, bad):
     handles = [client.submit("m", bad if n == 5 else np.float64([n])) for n in range(12)]
     serve(Function(), max_batch_size=8)
@@ -167,14 +171,43 @@ def test_a_result_over_the_limit_fails_alone(serve, client, monkeypatch):
 def test_live_requests_overtake_a_low_priority_backlog(serve, client):
     seen = []
     model = Gated(function=lambda x: seen.append(x[0, 0]) or {"y": x})
-    low = [client.submit("m", column(100, 40), priority="low") for _ in range(5)]
+    low = [client.submit("m", column(100 * n, 40), priority="low") for n in range(1, 6)]
     handoff = serve(model, max_batch_size=4).service._handoff
     assert model.entered.wait(30)
     live = client.submit("m", column(0, 4))
     until(lambda: handoff.wait_for_room("normal", 0) == (0, 0))
     model.gate.set()
-    assert all(handle.result(30) for handle in (live, *low))
-    assert seen.index(0) <= 3
+    np.testing.assert_array_equal(live.result(30)["y"], column(0, 4))
+    for n, handle in enumerate(low, start=1):
+        np.testing.assert_array_equal(handle.result(30)["y"], column(100 * n, 40))
+    assert (seen[:2], len(seen)) == ([100, 0], 51)
+
+
+def test_low_priority_waits_behind_a_backlog_and_is_then_answered(serve, client):
+    seen = []
+    low = [client.submit("m", row(-n), priority="low") for n in range(1, 5)]
+    normal = [client.submit("m", row(n)) for n in range(40)]
+    serve(Function(lambda x: seen.extend(x[:, 0]) or {"y": x}), max_batch_size=4)
+    expected = [*range(40), -1, -2, -3, -4]
+    assert [value(handle.result(30)) for handle in normal + low] == expected
+    assert seen.index(-1) >= 36  # Two batches that are both started may run in either order.
+
+
+@pytest.mark.parametrize("rows", [1, 10])
+def test_a_short_request_does_not_wait_for_the_end_of_a_long_one(serve, client, rows):
+    steps = threading.Semaphore(0)
+    model = Function(lambda x: steps.acquire(timeout=30) and {"y": x})
+    long = client.submit("m", column(1000, 4000))
+    scheduler = serve(model, max_batch_size=4).service._handoff._scheduler
+    until(lambda: long.state() == "running")
+    before = scheduler.room("normal")
+    short = client.submit("m", column(0, rows))
+    until(lambda: scheduler.room("normal") != before)
+    steps.release(7)
+    np.testing.assert_array_equal(short.result(30)["y"], column(0, rows))
+    assert long.state() == "running"
+    steps.release(1000)
+    np.testing.assert_array_equal(long.result(30)["y"], column(1000, 4000))
 
 
 @pytest.mark.parametrize(
@@ -182,13 +215,16 @@ def test_live_requests_overtake_a_low_priority_backlog(serve, client):
     [(1, {"max_batch_size": 4}), (1000, {"max_batch_size": 65536, "max_waiting_bytes": 12_000})],
 )
 def test_a_busy_worker_leaves_work_for_a_new_one(serve, client, rows, limits):
-    handles = [client.submit("m", column(0, rows)) for _ in range(100)]
-    serve(model := Gated(), **limits)
+    handles = [client.submit("m", column(n, rows)) for n in range(100)]
+    busy = serve(model := Gated(), **limits).worker.name
     assert model.entered.wait(30)
     serve(**limits)
     until(lambda: client.status("m").backlog <= 8)
     model.gate.set()
-    assert all(handle.result(30) for handle in handles)
+    results = [handle.result(30) for handle in handles]
+    for n, result in enumerate(results):
+        np.testing.assert_array_equal(result["y"], 2 * column(n, rows) + 1)
+    assert 1 <= [result.info.worker for result in results].count(busy) <= 8
 
 
 def test_any_mix_of_requests_gives_what_each_gives_alone(serve, server, namespace):

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.queue.bundles import Bundle
-from tensorq_broker.queue.consumer import Outcome
+from tensorq_broker.queue.consumer import Attempt, Outcome
 from tensorq_broker.queue.entries import arrival_ms
 from tensorq_broker.runs import runs
-from tensorq_broker.wire import json_codec
 from tensorq_broker.wire.tensors import Tensors
 
 from ..model.rows import cut
@@ -27,6 +26,7 @@ class Checked:
     form: Form  # Of each request.
     group: Hashable | None  # Requests of one group may share a step. None runs whole and alone.
     admitted: float
+    attempt: Attempt = Attempt()  # noqa: RUF009
     next_row: int = 0  # The rows before it have gone into batches.
 
     @property
@@ -36,6 +36,11 @@ class Checked:
     @property
     def size(self) -> int:
         return len(self.bundle.inputs[0]) * len(self.bundle.inputs)
+
+    @property
+    def output_row_bytes(self) -> float:
+        """The size to expect of one row's outputs."""
+        return self.served.replicas.output_row_bytes[self.served.name]
 
     @property
     def arrival(self) -> float:
@@ -48,7 +53,9 @@ class Checked:
             return self
         inputs = cut(self.inputs, start * self.form.rows, stop * self.form.rows)
         bundle = self.bundle.part(start, stop)
-        return Checked(bundle, self.served, inputs, self.form, self.group, self.admitted)
+        return Checked(
+            bundle, self.served, inputs, self.form, self.group, self.admitted, self.attempt
+        )
 
 
 def singles_of(requests: list[Checked]) -> list[Checked]:
@@ -100,7 +107,7 @@ def _admit_alone(one: Bundle, version: Version, now: float) -> Checked:
     if one.options.outputs:
         served.check_outputs(one.options.outputs)
     if one.is_json:
-        inputs, form = served.fitter.fit(json_codec.decode(payload), from_json=True)
+        inputs, form = served.fitter.fit_json(payload)
     else:
         inputs, form = served.fitter.fit_payload(payload)
     merges = served.merging.verdict.merges and form.shapes is not None

@@ -4,8 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from tensorq_broker.queue.keys import PRIORITIES, Priority
 
@@ -48,6 +47,13 @@ class Handoff:
                 return room
             self._has_room[priority].wait(timeout)
             return self._scheduler.room(priority)
+
+    def room_to_reclaim(self, priority: Priority) -> int:
+        with self._lock:
+            return self._scheduler.room_to_reclaim(priority)
+
+    def has_long_request(self, priority: Priority) -> bool:
+        return self._scheduler.has_long_request(priority)
 
     def is_empty(self) -> bool:
         with self._lock:
@@ -105,17 +111,11 @@ class Handoff:
                 lambda: not (self._scheduler or self._unsettled), timeout
             )
 
-    @contextmanager
-    def flushing(self) -> Iterator[None]:
-        """Partial batches go at once."""
+    def flush(self) -> None:
+        """From now on, partial batches go at once."""
         with self._lock:
             self._scheduler.is_flushing = True
             self._has_work.notify_all()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._scheduler.is_flushing = self._is_ended
 
     def end(self) -> None:
         with self._lock:
@@ -123,9 +123,9 @@ class Handoff:
             for condition in (self._has_work, *self._has_room.values()):
                 condition.notify_all()
 
-    def withdraw_unbegun(self) -> list[Checked]:
+    def withdraw(self, keep_begun: bool) -> list[Checked]:
         with self._lock:
-            requests = self._scheduler.withdraw_unbegun()
+            requests = self._scheduler.withdraw(keep_begun)
             self._has_work.notify_all()
             return requests
 

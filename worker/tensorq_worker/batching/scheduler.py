@@ -13,6 +13,7 @@ from ..admission.requests import Checked
 AUTO_TIMEOUT = 0.002
 _AUTO_MEMORY = 0.05  # How long the last batch says something about the traffic.
 _HOLD_BATCHES = 4  # Batches' worth of rows that may wait, while no group has a full one.
+_HOLD_LONG = 3  # Long requests that a worker may hold; with fewer, it goes on claiming.
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,22 @@ class BatchPolicy:
     timeout: float | None  # None is auto.
     max_bytes: int
     concurrency: int = 1
+
+    def is_long(self, request: Checked) -> bool:
+        """Whether it is cut into pieces, one for each step."""
+        return request.group is not None and request.form.rows > self.max_rows
+
+    def step_rows(self, request: Checked) -> int:
+        """Fewer than `max_rows` if outputs are large. Half of `max_bytes` is for the running
+        step's outputs, and half for those of the step before, which are being settled."""
+        fitting = int(self.max_bytes / 2 / max(request.output_row_bytes, 1))
+        return max(1, min(self.max_rows, fitting))
+
+    def next_span(self, request: Checked) -> tuple[int, int]:
+        """Move a long request on by one piece, and return that piece's rows."""
+        start = request.next_row
+        request.next_row = min(start + self.step_rows(request), request.rows)
+        return start, request.next_row
 
 
 class Batch(NamedTuple):
@@ -48,47 +65,72 @@ class Scheduler:
         self.is_fetching: dict[Priority, bool] = dict.fromkeys(PRIORITIES, False)
         self._policy = policy
         self._groups: dict[Priority, dict[Hashable, _Group]] = {"normal": {}, "low": {}}
+        self._long: dict[Priority, list[Checked]] = {"normal": [], "low": []}
+        self._last_was_piece = self._last_was_oldest = False
         self._bytes: dict[Priority, int] = dict.fromkeys(PRIORITIES, 0)
         self._last_rows, self._last_active = 0, -math.inf
 
     def __bool__(self) -> bool:
-        return any(self._groups.values())
+        return any(self._groups.values()) or any(self._long.values())
 
     def add(self, requests: Iterable[Checked], priority: Priority) -> None:
-        groups, max_rows = self._groups[priority], self._policy.max_rows
+        groups, policy = self._groups[priority], self._policy
         for request in requests:
-            group = groups.get(request.group) or groups.setdefault(request.group, _Group())
-            group.requests.append(request)
-            group.load += load_of(request, max_rows)
             self._bytes[priority] += request.size
+            if policy.is_long(request):
+                self._long[priority].append(request)
+                continue
+            group = groups.get(request.group) or groups.setdefault(request.group, _Group())
+            group.load += load_of(request, policy.max_rows)
+            if request.attempt.number:  # A suspect has waited a lease already.
+                group.requests.appendleft(request)
+            else:
+                group.requests.append(request)
+
+    def has_long_request(self, priority: Priority) -> bool:
+        return bool(self._long[priority])
+
+    def room_to_reclaim(self, priority: Priority) -> int:
+        """Bytes. Reclaimed requests may go past `room`, but only one group of suspects may wait."""
+        policy, groups = self._policy, self._groups[priority].values()
+        is_full = sum(group.load for group in groups) >= 2 * policy.max_rows * policy.concurrency
+        if len(self._long[priority]) >= _HOLD_LONG or (is_full and not self.room(priority)[0]):
+            return 0
+        if any(group.requests[0].attempt.number for group in groups):
+            return 0
+        return max(0, policy.max_bytes - self._bytes[priority])
 
     def room(self, priority: Priority) -> tuple[int, int]:
         """How many more rows and bytes to claim. Low-priority work never takes normal's room."""
         policy = self._policy
         wanted = policy.max_rows * policy.concurrency
+        size = policy.max_bytes - self._bytes[priority]
+        if size <= 0 or len(self._long[priority]) >= _HOLD_LONG:
+            return 0, 0
         if not self._groups[priority]:
-            return wanted, policy.max_bytes
+            return wanted, size
         loads = [group.load for group in self._groups[priority].values()]
         fullest = max(loads)
         if fullest >= policy.max_rows:
             rows = wanted - sum(loads)
         else:
             rows = min(wanted - fullest, _HOLD_BATCHES * wanted - sum(loads))
-        size = policy.max_bytes - self._bytes[priority]
-        return (rows, size) if rows > 0 and size > 0 else (0, 0)
+        return (rows, size) if rows > 0 else (0, 0)
 
     def take(self, now: float, ahead: bool = False) -> Batch | None:
         """The batch that is due. `ahead` of a free replica, only a full one that needs a start."""
         for priority in PRIORITIES:
             groups = self._groups[priority]
             due = [key for key, at in self._due_times(priority) if at <= now]
+            # Pieces and other batches take turns, so that neither waits for the other to end.
+            if self._long[priority] and not (due and self._last_was_piece):
+                return self._next_piece(priority, ahead)
             if due:
                 key = min(due, key=lambda key: groups[key].requests[0].arrival)
-                group = groups[key]
-                if ahead and (group.load < self._policy.max_rows or group.requests[0].next_row):
+                if ahead and groups[key].load < self._policy.max_rows:
                     return None
-                batch = self._pack(priority, key)
-                self._last_rows, self._last_active = batch.rows, now
+                batch = self._fill(priority, key)
+                self._last_rows, self._last_active, self._last_was_piece = batch.rows, now, False
                 return batch
             if self._awaits_fetch("normal") or (ahead and groups):
                 break
@@ -97,22 +139,23 @@ class Scheduler:
     def next_due(self) -> float:
         """When `take` may next give a batch, if nothing is added."""
         priorities = PRIORITIES[:1] if self._awaits_fetch("normal") else PRIORITIES
+        if any(self._long[priority] for priority in priorities):
+            return -math.inf
         times = (at for priority in priorities for _, at in self._due_times(priority))
         return min(times, default=math.inf)
 
     def note_step_ended(self, now: float) -> None:
         self._last_active = now
 
-    def withdraw_unbegun(self) -> list[Checked]:
-        """Remove the requests of which no row has gone into a batch."""
+    def withdraw(self, keep_begun: bool) -> list[Checked]:
+        """Remove what waits. With `keep_begun`, long requests of which a piece has run stay."""
         withdrawn = []
         for priority in PRIORITIES:
-            requests = [
-                request for group in self._groups[priority].values() for request in group.requests
-            ]
-            self._groups[priority], self._bytes[priority] = {}, 0
-            self.add((request for request in requests if request.next_row), priority)
-            withdrawn += [request for request in requests if not request.next_row]
+            held = [each for group in self._groups[priority].values() for each in group.requests]
+            held += self._long[priority]
+            self._groups[priority], self._long[priority], self._bytes[priority] = {}, [], 0
+            self.add((each for each in held if keep_begun and each.next_row), priority)
+            withdrawn += [each for each in held if not (keep_begun and each.next_row)]
         return withdrawn
 
     def _awaits_fetch(self, priority: Priority) -> bool:
@@ -132,7 +175,7 @@ class Scheduler:
             return math.inf
         low = self._groups["low"].get(key) if priority == "normal" else None
         load = group.load + (low.load if low else 0)
-        if load >= policy.max_rows:
+        if load >= policy.max_rows or group.requests[0].attempt.number:
             return -math.inf
         arrival = group.requests[0].arrival
         if policy.timeout is not None:
@@ -141,25 +184,30 @@ class Scheduler:
         expects_more = load < self._last_rows and arrival < self._last_active + _AUTO_MEMORY
         return arrival + AUTO_TIMEOUT if expects_more else -math.inf
 
-    def _pack(self, priority: Priority, key: Hashable) -> Batch:
-        max_rows = self._policy.max_rows
-        group = self._groups[priority][key]
-        head = group.requests[0]
+    def _next_piece(self, priority: Priority, ahead: bool) -> Batch | None:
+        """The oldest long request takes turns with the one that is nearest to its end."""
+        waiting = self._long[priority]
+        request = waiting[0]
+        if self._last_was_oldest:
+            request = min(waiting, key=lambda each: each.rows - each.next_row)
+        if ahead and request.next_row:
+            return None
+        self._last_was_piece, self._last_was_oldest = True, not self._last_was_oldest
+        start, stop = self._policy.next_span(request)
+        if stop == request.rows:
+            waiting.remove(request)
+            self._bytes[priority] -= request.size
+        return Batch([request], stop - start, (start, stop))
+
+    def _fill(self, priority: Priority, key: Hashable) -> Batch:
+        head = self._groups[priority][key].requests[0]
         if key is None:
-            return Batch(self._pop(priority, key, max_rows), head.rows)
-        if head.form.rows > max_rows:
-            span = (head.next_row, min(head.next_row + max_rows, head.rows))
-            if span[1] == head.rows:
-                self._pop(priority, key, span[1] - span[0])
-            else:
-                group.load -= max_rows
-            head.next_row = span[1]
-            return Batch([head], span[1] - span[0], span)
-        requests = self._pop(priority, key, max_rows)
+            return Batch(self._pop(priority, key, self._policy.max_rows), head.rows)
+        limit = max(self._policy.step_rows(head), head.form.rows)
+        requests = self._pop(priority, key, limit)
         rows = sum(request.rows for request in requests)
-        low = self._groups["low"].get(key)
-        if priority == "normal" and low and not low.requests[0].next_row:
-            spare = self._pop("low", key, max_rows - rows)
+        if priority == "normal" and key in self._groups["low"]:
+            spare = self._pop("low", key, limit - rows)
             requests, rows = requests + spare, rows + sum(request.rows for request in spare)
         return Batch(requests, rows)
 
@@ -186,4 +234,4 @@ class Scheduler:
 
 
 def load_of(request: Checked, max_rows: int) -> int:
-    return max_rows if request.group is None else request.rows - request.next_row
+    return max_rows if request.group is None else request.rows

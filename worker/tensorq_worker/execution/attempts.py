@@ -1,15 +1,18 @@
 """Starting and settling requests in Redis, and counting both."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
-from tensorq_broker.queue.consumer import Attempt, Consumer, Outcome, Refusal
+from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Attempt, Consumer, Outcome, Refusal
 from tensorq_broker.queue.records import ErrorCode
 from tensorq_broker.transport.backoff import persist
 
+from ..admission.requests import Checked, singles_of
 from ..config.settings import Settings
 from ..telemetry import log
 from ..telemetry.meter import Meter
@@ -28,6 +31,7 @@ class Attempts:
         self, consumer: Consumer, leases: Leases, settings: Settings, meter: Meter
     ) -> None:
         self.abandoned = threading.Event()
+        self.may_undo = settings.max_attempts > 1  # One attempt means: never started twice.
         self._consumer, self._leases = consumer, leases
         self._settings, self._meter = settings, meter
 
@@ -44,24 +48,38 @@ class Attempts:
         self._meter.started(now, [each for bundle in bundles for each in bundle.arrivals()])
         return Attempt(version, attempt, now), refusals
 
-    def settle(self, outcomes: Sequence[Outcome], run: Attempt) -> None:
-        """Takes outcomes of one priority."""
-        if sum([sum(map(len, outcome.values)) for outcome in outcomes]) <= MAX_RESULT_BYTES:
-            self._settle(outcomes, run)
-            return
-        for bundle, kind, values in outcomes:
-            for one, value in zip(bundle.each(), values, strict=True):
-                outcome = Outcome(one, kind, [value])
-                if len(value) > MAX_RESULT_BYTES:
-                    size = f"{len(value):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
-                    outcome = Outcome.failure(one, "model_error", f"the outputs have {size}")
-                self._settle([outcome], run)
+    def undo(self, requests: list[Checked]) -> None:
+        """Let go of unfinished requests at a clean stop. Their start costs no attempt."""
+        with suppress(Unavailable):
+            for one in singles_of([request for request in requests if request.attempt.number]):
+                self._consumer.undo_start(one.bundle, one.attempt.number)
+        self._leases.release(request.bundle for request in requests)
 
-    def _settle(self, outcomes: Sequence[Outcome], run: Attempt) -> None:
+    def settle(self, outcomes: Iterable[Outcome], attempt: Attempt) -> None:
+        """Settle outcomes of one priority, in calls that are too small to stall Redis."""
+        call: list[Outcome] = []
+        call_size = 0
+        for outcome in outcomes:
+            if len(outcome.values[0]) > MAX_RESULT_BYTES:
+                sizes = f"{len(outcome.values[0]):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
+                outcome = Outcome.failure(
+                    outcome.bundle, "model_error", f"the outputs have {sizes}"
+                )
+            # The script copies a lost request's inputs to the dead stream.
+            moved = outcome.bundle.inputs if outcome.kind == "worker_lost" else outcome.values
+            size = sum(map(len, moved))
+            if call_size + size > MAX_SCRIPT_BYTES:
+                self._settle(call, attempt)
+                call, call_size = [], 0
+            call.append(outcome)
+            call_size += size
+        self._settle(call, attempt)
+
+    def _settle(self, outcomes: Sequence[Outcome], attempt: Attempt) -> None:
         if not outcomes:
             return
         counters = self._meter.take_unreported()
-        unsettled = self._persist(partial(self._consumer.settle, outcomes, run, counters))
+        unsettled = self._persist(partial(self._consumer.settle, outcomes, attempt, counters))
         self._leases.release([outcome.bundle for outcome in outcomes])
         model = self._consumer.keys.name
         if unsettled:

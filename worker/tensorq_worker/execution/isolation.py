@@ -1,6 +1,6 @@
-"""Running a batch so that each request gets its own rows, and a bad one fails alone."""
+"""After a step has raised: finding the requests that are at fault, or that the worker is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tensorq_broker.wire.tensors import Tensors
 
@@ -8,10 +8,10 @@ from ..admission.served import ServedSignature
 from ..model.merging import Verdict
 from ..model.protocol import OutOfMemory, StepError
 from ..model.replicas import Misaligned
-from ..model.rows import count_rows, cut, join
-from .step import StepResult, merge, run_once
+from ..model.rows import count_rows, cut
+from .step import StepResult, merge, rejoin, run_once
 
-__all__ = ["Broken", "isolate", "merge", "rejoin", "run_once"]
+__all__ = ["Broken", "check_replicas", "isolate", "merge", "run_once"]
 
 
 class Broken(Exception):
@@ -24,48 +24,56 @@ def isolate(
     rows: int,
     may_spread: bool,
     error: StepError,
-) -> Iterator[StepResult]:
-    """Deal with requests whose step raised `error`, by halving until the guilty stand alone."""
+) -> list[StepResult]:
+    """Run the halves of a step that raised `error`, and so on, until each bad request is alone."""
     if isinstance(error, Misaligned) and served.merging.verdict.merges:
         served.merging.decide(Verdict(False, str(error)))
     if len(requests) > 1:
-        half = len(requests) // 2
-        for part in (requests[:half], requests[half:]):
-            yield from _run(served, part, sum(map(count_rows, part)), may_spread)
-    elif isinstance(error, Misaligned):
-        yield from _run(served, requests, rows, may_spread=False)
-    elif isinstance(error, OutOfMemory) and may_spread and rows > 1:
-        step = _run_in_halves(served, requests[0], rows)
-        yield step if served.merging.verdict.merges else StepResult(1, rows, error)
-    elif fault := served.is_broken():
-        raise Broken(f"an input that has worked now raises: {fault}")
+        halves = requests[: len(requests) // 2], requests[len(requests) // 2 :]
+        parts = [(half, sum(map(count_rows, half))) for half in halves]
+        return [result for part in parts for result in _run(served, *part, may_spread)]
+    if isinstance(error, Misaligned):
+        return _run(served, requests, rows, may_spread=False)
+    if isinstance(error, OutOfMemory) and may_spread and rows > 1:
+        result = _run_in_halves(served, requests[0], rows)
+        if served.merging.verdict.merges:
+            return [result]
     else:
-        yield StepResult(1, rows, error)
+        if served.known_good is None:
+            _look_for_a_working_replica(served, requests[0])
+        check_replicas(served)
+    return [StepResult(1, rows, str(error) or type(error).__name__)]
 
 
-def rejoin(pieces: Sequence[Tensors | StepError]) -> Tensors | StepError:
-    """The result of a request that ran in several steps."""
-    for piece in pieces:
-        if isinstance(piece, StepError):
-            return piece
-    try:
-        return join([piece for piece in pieces if not isinstance(piece, StepError)])
-    except ValueError:
-        return StepError("the request ran in several steps, and their outputs differ in shape")
+def check_replicas(served: ServedSignature) -> None:
+    """Raises `Broken` if an input that has worked now raises on any replica."""
+    if served.known_good is None or served.writes_state:
+        return
+    for replica, error in enumerate(
+        served.replicas.errors_by_replica(served.name, served.known_good)
+    ):
+        if error is not None:
+            raise Broken(f"an input that has worked now raises on replica {replica}: {error}")
+
+
+def _look_for_a_working_replica(served: ServedSignature, inputs: Tensors) -> None:
+    """With no input known to work, the failed one is tried: one replica may be all that failed."""
+    if served.replicas.count > 1 and not served.writes_state:
+        padded = merge(served, [inputs])
+        if None in served.replicas.errors_by_replica(served.name, padded):
+            served.known_good = padded
 
 
 def _run(
     served: ServedSignature, requests: Sequence[Tensors], rows: int, may_spread: bool
-) -> Iterator[StepResult]:
+) -> list[StepResult]:
     try:
         outputs = run_once(served, merge(served, requests), rows, may_spread)
     except StepError as error:
-        yield from isolate(served, requests, rows, may_spread, error)
-    else:
-        yield StepResult(len(requests), rows, outputs)
+        return isolate(served, requests, rows, may_spread, error)
+    return [StepResult(len(requests), rows, outputs)]
 
 
 def _run_in_halves(served: ServedSignature, inputs: Tensors, rows: int) -> StepResult:
     spans = ((0, rows // 2), (rows // 2, rows))
-    steps = [s for a, b in spans for s in _run(served, [cut(inputs, a, b)], b - a, may_spread=True)]
-    return StepResult(1, max(step.rows for step in steps), rejoin([step.result for step in steps]))
+    return rejoin([r for a, b in spans for r in _run(served, [cut(inputs, a, b)], b - a, True)])

@@ -1,55 +1,56 @@
-"""Dealing a step's outputs out to its requests."""
+"""Cutting a step's outputs into each request's own rows, and encoding them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
-from tensorq_broker.queue.consumer import Outcome
+from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Outcome
 from tensorq_broker.wire import codec, json_codec
 from tensorq_broker.wire.tensors import Ragged, Tensor, Tensors
 
 from ..admission.requests import Checked, singles_of
+from ..model.replicas import size_of
 from ..model.rows import cut
 
 
-def outcomes_of(requests: Sequence[Checked], result: Tensors | Exception) -> list[Outcome]:
-    """`result` holds the requests' rows in order."""
-    if isinstance(result, Exception):
-        return [Outcome.failure(request.bundle, "model_error", result) for request in requests]
-    if len(requests) == len(requests[0].bundle) == 1:
-        return [_outcome(requests[0], result)]
-    outcomes, start = [], 0
-    for _, group in groupby(requests, _wishes):
-        alike = list(group)
-        outputs = cut(result, start, start := start + sum([request.rows for request in alike]))
-        outcomes += _together(alike, outputs) or _one_by_one(alike, outputs)
-    return outcomes
+def outcomes_of(requests: Sequence[Checked], outputs: Tensors | str) -> Iterator[Outcome]:
+    """`outputs` are the requests' rows in order, or an error's message.
+
+    Large outputs are encoded only as they are asked for, so that few copies exist at a time.
+    """
+    if isinstance(outputs, str):
+        yield from (Outcome.failure(each.bundle, "model_error", outputs) for each in requests)
+    elif len(requests) == len(requests[0].bundle) == 1:
+        yield _outcome(requests[0], outputs)
+    else:
+        start = 0
+        for _, group in groupby(requests, _encoding):
+            alike = list(group)
+            own = cut(outputs, start, start := start + sum([each.rows for each in alike]))
+            yield from _together(alike, own) or _one_by_one(alike, own)
 
 
-def _wishes(request: Checked) -> Hashable:
+def _encoding(request: Checked) -> Hashable:
     return request.form, request.bundle.options.outputs, request.bundle.is_json
 
 
 def _together(requests: list[Checked], outputs: Tensors) -> list[Outcome]:
-    """For requests with the same wishes. Gives none if their outputs must be encoded one by one."""
-    first, ends = (
-        requests[0],
-        list(accumulate([len(request.bundle) for request in requests], initial=0)),
-    )
+    """Encode small, dense outputs of one shape in one go. Returns nothing for any others."""
+    first, ends = requests[0], list(accumulate([len(each.bundle) for each in requests], initial=0))
     if ends[-1] == 1 or first.bundle.is_json or first.served.padding.trimmed:
         return []
     selected = {name: outputs[name] for name in first.bundle.options.outputs or outputs}
+    if size_of(selected) > MAX_SCRIPT_BYTES:
+        return []
     values = codec.encode_parts(selected, ends[-1], drop_axis=first.form.is_one_row)
     if values is None:
         return []
     spans = zip(requests, pairwise(ends), strict=True)
-    return [
-        Outcome(request.bundle, "outputs", values[start:stop]) for request, (start, stop) in spans
-    ]
+    return [Outcome(each.bundle, "outputs", values[start:stop]) for each, (start, stop) in spans]
 
 
-def _one_by_one(requests: list[Checked], outputs: Tensors) -> list[Outcome]:
+def _one_by_one(requests: list[Checked], outputs: Tensors) -> Iterator[Outcome]:
     singles, rows = singles_of(requests), requests[0].form.rows
-    return [_outcome(one, cut(outputs, i * rows, (i + 1) * rows)) for i, one in enumerate(singles)]
+    return (_outcome(one, cut(outputs, i * rows, (i + 1) * rows)) for i, one in enumerate(singles))
 
 
 def _outcome(one: Checked, outputs: Tensors) -> Outcome:

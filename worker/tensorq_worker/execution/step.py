@@ -6,17 +6,18 @@ from typing import NamedTuple
 from tensorq_broker.wire.tensors import Tensors
 
 from ..admission.served import ServedSignature
-from ..model.protocol import OutOfMemory, StepError
+from ..model.protocol import OutOfMemory
 from ..model.replicas import Misaligned
 from ..model.rows import join
 
 
 class StepResult(NamedTuple):
-    """What came of the next few of a batch's requests, which ran together."""
+    """What the model gave for some requests that ran together."""
 
     requests: int
     rows: int
-    result: Tensors | StepError
+    # Or an error's message. The exception is not kept, since its traceback holds the inputs.
+    outputs: Tensors | str
 
 
 def merge(served: ServedSignature, requests: Sequence[Tensors]) -> Tensors:
@@ -32,3 +33,19 @@ def run_once(served: ServedSignature, merged: Tensors, rows: int, may_spread: bo
     if may_spread:
         return served.replicas.run_spread(served.name, merged, served.share_sizes)
     return served.replicas.run_whole(served.name, merged, rows)
+
+
+def rejoin(pieces: Sequence[StepResult]) -> StepResult:
+    """The result of one request that ran in several steps."""
+    rows = max(piece.rows for piece in pieces)
+    outputs = []
+    for piece in pieces:
+        if isinstance(piece.outputs, str):
+            return StepResult(1, rows, piece.outputs)
+        outputs.append(piece.outputs)
+    try:
+        return StepResult(1, rows, join(outputs))
+    except ValueError:
+        return StepResult(
+            1, rows, "the request ran in several steps, whose outputs differ in shape"
+        )

@@ -1,10 +1,13 @@
 """One step over a model's replicas: spreading rows, filling shares up, and joining the outputs."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
-from tensorq_broker.wire.tensors import Tensors
+from tensorq_broker.wire.signatures import Signature
+from tensorq_broker.wire.tensors import Ragged, Tensors
 
+from ..telemetry.timer import StepTimer
 from .compiling import Compiled
 from .protocol import Model, StepError
 from .rows import count_rows, cut, even_spans, fill_to, join, row_count
@@ -19,11 +22,17 @@ class Replicas:
         self.count = len(model.devices)
         self.rows = [0] * self.count  # Served by each replica; for display, so not locked.
         self.compiled: dict[str, Compiled] = {}  # By signature.
+        self.timer = StepTimer()  # Times each call of the model. A service puts its own here.
+        # By signature: first from the declared shapes, then from recent steps.
+        self.output_row_bytes = {n: _declared_row_bytes(s) for n, s in model.signatures.items()}
         self._model = model
         self._turn = itertools.count()
 
-    def run_whole(self, signature: str, inputs: Tensors, rows: int = 0) -> Tensors:
-        return self._run(signature, [inputs], [rows])[0]
+    def run_whole(
+        self, signature: str, inputs: Tensors, rows: int = 0, replica: int | None = None
+    ) -> Tensors:
+        """Run on `replica`, or else on the one whose turn it is."""
+        return self._run(signature, [inputs], [rows], replica)[0]
 
     def run_spread(self, signature: str, inputs: Tensors, sizes: Sequence[int] = ()) -> Tensors:
         """Only for rows that are independent. Each share is filled up to the next of `sizes`."""
@@ -44,19 +53,54 @@ class Replicas:
         except ValueError:
             raise Misaligned("the shape of an output depends on the other rows") from None
 
-    def _run(self, signature: str, shares: list[Tensors], counts: list[int]) -> list[Tensors]:
+    def errors_by_replica(self, signature: str, inputs: Tensors) -> list[str | None]:
+        """Run `inputs` on each replica in turn. Returns each one's error, or `None` if it ran."""
+        errors: list[str | None] = [None] * self.count
+        for replica in range(self.count):
+            try:
+                self.run_whole(signature, inputs, replica=replica)
+            except StepError as error:
+                errors[replica] = str(error)
+        return errors
+
+    def _run(
+        self, signature: str, shares: list[Tensors], counts: list[int], first: int | None = None
+    ) -> list[Tensors]:
         # The first share goes to each replica in turn, so that small steps even out as well.
-        first = next(self._turn)
+        first = next(self._turn) if first is None else first
         places = [(first + offset) % self.count for offset in range(len(shares))]
         dealt: list[Tensors | None] = [None] * self.count
         for place, share in zip(places, shares, strict=True):
             dealt[place] = share
         compiled = self.compiled.get(signature)
         results: Sequence[Tensors | None]
-        if compiled and compiled.takes(shares[0]):
-            results = [compiled.run(shares[0])]
-        else:
-            results = self._model.run(signature, dealt)
+        with self.timer:
+            if compiled and compiled.takes(shares[0]):
+                results = [compiled.run(shares[0])]
+            else:
+                results = self._model.run(signature, dealt)
+        self._note_size(signature, results[places[0]] or {})
         for place, count in zip(places, counts, strict=True):
             self.rows[place] += count
         return [results[place] or {} for place in places]
+
+    def _note_size(self, signature: str, outputs: Tensors) -> None:
+        """The estimate rises at once and falls slowly, since small and large rows may alternate."""
+        if outputs and (rows := row_count(next(iter(outputs.values())))):
+            before = self.output_row_bytes[signature]
+            self.output_row_bytes[signature] = max(size_of(outputs) / rows, 0.9 * before)
+
+
+def size_of(tensors: Tensors) -> int:
+    """About the bytes that they take when encoded."""
+    size = 0
+    for tensor in tensors.values():
+        array = tensor.values if isinstance(tensor, Ragged) else tensor
+        size += array.size + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
+    return size
+
+
+def _declared_row_bytes(signature: Signature) -> float:
+    """Takes four bytes for a value, and one for the length of a free axis."""
+    shapes = [spec.shape or () for spec in signature.outputs.values()]
+    return sum(4 * math.prod(length or 1 for length in shape[1:]) for shape in shapes)

@@ -1,48 +1,31 @@
-"""Lets a suspect have the whole process to itself, whatever else the worker serves."""
+"""Lets a request's last attempt have the process to itself, whatever else the worker serves."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
-from ..batching.handoff import Handoff
+from contextlib import contextmanager
 
 
 class Gate:
-    def __init__(self) -> None:
-        self.handoffs: list[Handoff] = []
-        self._changed = threading.Condition()
-        self._claiming = 0
-        self._wanted_alone = 0
-        self._alone = threading.Lock()
+    """All decoding and all steps run inside `with gate`, or inside `with gate.alone()`."""
 
-    @contextmanager
-    def claiming(self) -> Iterator[None]:
-        with self._changed:
-            while self._wanted_alone:
-                self._changed.wait()
-            self._claiming += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._claiming -= 1
-                if self._wanted_alone:
-                    self._changed.notify_all()
+    def __init__(self) -> None:
+        self._entrance = threading.Lock()
+        self._left = threading.Condition(threading.Lock())
+        self._inside = 0
+
+    def __enter__(self) -> None:
+        with self._entrance, self._left:
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._left:
+            self._inside -= 1
+            self._left.notify()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Entered once nothing is being claimed, and all that was held is settled."""
-        with self._changed:
-            self._wanted_alone += 1
-            self._changed.wait_for(lambda: not self._claiming)
-        try:
-            with self._alone, ExitStack() as flushes:
-                for handoff in self.handoffs:
-                    flushes.enter_context(handoff.flushing())
-                for handoff in self.handoffs:
-                    handoff.wait_until_quiet(None)
-                yield
-        finally:
-            with self._changed:
-                self._wanted_alone -= 1
-                self._changed.notify_all()
+        """Keeps other threads out, and begins once those that were inside have left."""
+        with self._entrance:
+            with self._left:
+                self._left.wait_for(lambda: not self._inside)
+            yield

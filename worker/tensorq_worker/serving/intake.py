@@ -1,4 +1,4 @@
-"""Claiming from one stream, as much as there is room for, and taking it in."""
+"""Claiming as many entries from one stream as there is room for, and passing them on checked."""
 
 import math
 import threading
@@ -22,11 +22,14 @@ from ..execution.runner import Runner
 from ..telemetry import log
 from ..telemetry.meter import Meter
 from .gate import Gate
+from .suspects import Suspects
 
-# A blocked claim cannot be interrupted, so a stop, a suspect or a hand-back waits this long.
+# A blocked claim cannot be interrupted, so a stop or an expired lease may go unnoticed this long.
 _TICK = 0.2
-_SHORT_BLOCK_MS = 25
+_SHORT_TICK = 0.025
 _MAX_CLAIM = 2048
+_MIN_RECLAIM = 8
+_ENTRY_OVERHEAD = 256  # About the bytes that Redis needs for an entry, besides its inputs.
 
 
 @dataclass
@@ -43,87 +46,135 @@ class Intake:
     stopping: threading.Event
 
     def __post_init__(self) -> None:
-        self._max_rows = self.current().settings.max_batch_size
+        self._settings = self.current().settings
+        self._suspects = Suspects(self._settings)
         # What an entry is expected to bring. Until one is seen, they are claimed singly.
-        self._entry_rows, self._entry_bytes, self._head_bytes = float(self._max_rows), 1, 0
+        self._entry_rows, self._entry_bytes = float(self._settings.max_batch_size), 1
+        self._stream_entries = self._stream_bytes = 0
         self._more_is_coming = True
+        self._is_recovering = False  # The last reclaim found entries, so there may be more.
         self._reclaim_at = 0.0
         self.handoff.add([], self.priority, more_is_coming=True)
 
     def run(self) -> None:
         waits = pauses()
         while not self.stopping.is_set():
-            rows, size = self.handoff.wait_for_room(self.priority, _TICK)
             try:
-                suspects = self._fetch(rows, size) if rows else []
+                self._recover()
+                rows, size = self.handoff.wait_for_room(self.priority, self._tick())
+                if rows and not self.stopping.is_set():
+                    self._claim(rows, size)
+                waits = pauses()
             except Unavailable:
                 self.stopping.wait(next(waits))
-                continue
-            waits = pauses()
-            if suspects:
-                self._run_alone(suspects)
+        while self._suspects:
+            self.leases.release(self._suspects.take()[0])
 
-    def _fetch(self, rows: int, size: int) -> list[tuple[Bundle, int]]:
-        with self.gate.claiming():
-            if self.stopping.is_set():
-                return []
-            if time.monotonic() >= self._reclaim_at:
-                return self._reclaim(size)
-            entry_bytes = max(self._entry_bytes, self._head_bytes)
-            count = math.ceil(min(rows / self._entry_rows, size / entry_bytes, _MAX_CLAIM))
-            bundles = self.consumer.claim(self.priority, count, self._block_ms())
-            self._more_is_coming = sum(map(len, bundles)) == count
-            self._take_in(self.leases.hold(bundles))
-            return []
+    def _tick(self) -> float:
+        return _SHORT_TICK if self._is_recovering or self._suspects else _TICK
+
+    def _claim(self, rows: int, size: int) -> None:
+        count = math.ceil(min(rows / self._entry_rows, self._entries_within(size), _MAX_CLAIM))
+        # Behind a long request this only polls, so that a worker with less to do is served first.
+        is_polling = self.handoff.has_long_request(self.priority)
+        bundles = self.consumer.claim(
+            self.priority, count, None if is_polling else self._block_ms()
+        )
+        self._more_is_coming = sum(map(len, bundles)) == count
+        self._take_in(self.leases.hold(bundles))
+        if is_polling and not bundles:
+            self.stopping.wait(_SHORT_TICK)
+
+    def _entries_within(self, size: int) -> float:
+        """Redis limits a claim only by count. So if the stream holds more bytes than entries like
+        the last ones would explain, any entry may be a large one."""
+        usual = 1.25 * self._entry_bytes + _ENTRY_OVERHEAD
+        unexplained = self._stream_bytes - self._stream_entries * usual
+        largest = min(unexplained, self._settings.max_request_bytes) if unexplained > size else 0
+        return size / max(self._entry_bytes, largest, 1)
 
     def _block_ms(self) -> int | None:
         """While more seems to be coming, other work waits to hear whether it is."""
         if not self._more_is_coming:
-            return round(_TICK * 1000)
+            return round(self._tick() * 1000)
         # With none waiting, a short block saves the round trip that would find the stream empty.
-        return _SHORT_BLOCK_MS if self.handoff.is_empty() else None
-
-    def _reclaim(self, size: int) -> list[tuple[Bundle, int]]:
-        min_idle_ms, not_after = self.leases.reclaim_terms()
-        count = min(4 * self._max_rows, _MAX_CLAIM)  # About all that a worker can have held.
-        taken = self.consumer.reclaim(self.priority, min_idle_ms, count, size, not_after)
-        self._head_bytes = taken.mean_entry_bytes
-        unstarted = self.leases.hold(taken.unstarted)
-        suspects = [(one, attempts) for one, attempts in taken.suspects if self.leases.hold([one])]
-        if unstarted or suspects:
-            model, count = self.consumer.keys.name, sum(map(len, unstarted))
-            self.meter.reclaims += count + len(suspects)
-            log.info("reclaimed", model=model, unstarted=count, suspects=len(suspects))
-            self._take_in(unstarted)
-        else:
-            self._reclaim_at = time.monotonic() + _TICK
-        return suspects
+        return round(_SHORT_TICK * 1000) if self.handoff.is_empty() else None
 
     def _take_in(self, bundles: list[Bundle]) -> None:
         if self.stopping.is_set():
-            self.leases.release(bundles)  # To be handed back.
+            self.leases.release(bundles)  # They are handed back.
             return
-        requests = self._admit(bundles) if bundles else []
+        requests = []
+        if bundles:
+            with self.gate:
+                requests = self._admit(bundles, self.current())
+            self._entry_bytes = max([max(map(len, bundle.inputs)) for bundle in bundles])
         if requests:
-            load = sum([load_of(request, self._max_rows) for request in requests])
+            load = sum([load_of(request, self._settings.max_batch_size) for request in requests])
             self._entry_rows = load / sum([len(request.bundle) for request in requests])
-            self._entry_bytes = max([len(request.bundle.inputs[0]) for request in requests])
         self.handoff.add(requests, self.priority, self._more_is_coming)
 
-    def _admit(self, bundles: list[Bundle]) -> list[Checked]:
+    def _admit(self, bundles: list[Bundle], version: Version) -> list[Checked]:
         with self.meter.timer:
-            requests, refusals = admit(bundles, self.current(), self.consumer.now())
-        if refusals:
-            self.attempts.settle(refusals, Attempt())
+            requests, failures = admit(bundles, version, self.consumer.now())
+        self.attempts.settle(failures, Attempt())
         return requests
 
-    def _run_alone(self, suspects: list[tuple[Bundle, int]]) -> None:
-        with self.gate.alone():
-            for one, attempts in suspects:
-                if self.stopping.is_set():
-                    self.leases.release([one])
-                    continue
-                # Started before it is decoded, so that a death in decoding counts as an attempt.
-                run, refused = self.attempts.start([one], self.current().number, attempts + 1)
-                for request in [] if refused else self._admit([one]):
-                    self.runner.run_suspect(request, run, self._max_rows)
+    def _recover(self) -> None:
+        """Take over entries whose lease has run out, and start the next group of suspects."""
+        is_due = time.monotonic() >= self._reclaim_at
+        if not (is_due or self._is_recovering or self._suspects):
+            return
+        # One group at a time, which leaves the rest to other workers.
+        count = 0 if self._suspects else max(self._suspects.group_size(2), _MIN_RECLAIM)
+        while not self.stopping.is_set():
+            room = self.handoff.room_to_reclaim(self.priority) - self._suspects.size
+            wanted = max(0, count - len(self._suspects)) if room > 0 else 0
+            if not ((wanted or is_due) and self._reclaim(wanted, room)):
+                break
+            is_due = False
+        if self._suspects and self.handoff.room_to_reclaim(self.priority):
+            self._start_suspects(*self._suspects.take())
+
+    def _reclaim(self, count: int, size: int) -> bool:
+        min_idle_ms, not_after = self.leases.reclaim_terms()
+        taken = self.consumer.reclaim(self.priority, min_idle_ms, count, size, not_after)
+        self._reclaim_at = time.monotonic() + _TICK
+        self._stream_entries, self._stream_bytes = taken.stream_entries, taken.stream_bytes
+        unstarted = self.leases.hold(taken.unstarted)
+        suspects = [(one, attempts) for one, attempts in taken.suspects if self.leases.hold([one])]
+        has_found = bool(unstarted or suspects)
+        if count:
+            self._is_recovering = has_found
+        if has_found:
+            model, count = self.consumer.keys.name, sum(map(len, unstarted))
+            self.meter.reclaims += count + len(suspects)
+            log.info("reclaimed", model=model, unstarted=count, suspects=len(suspects))
+            self._suspects.add(suspects)
+            self._more_is_coming = True
+            self._take_in(unstarted)
+        return has_found
+
+    def _start_suspects(self, suspects: list[Bundle], number: int) -> None:
+        if number == self._settings.max_attempts:
+            with self.gate.alone():
+                for request in self._start_and_admit(suspects, number):
+                    self.runner.run_alone(request, self.stopping.is_set)
+        else:
+            with self.gate:
+                requests = self._start_and_admit(suspects, number)
+            self.handoff.add(requests, self.priority, self._more_is_coming)
+
+    def _start_and_admit(self, suspects: list[Bundle], number: int) -> list[Checked]:
+        """Suspects start before they are decoded, so that a death in decoding is an attempt."""
+        if self.stopping.is_set():
+            self.leases.release(suspects)
+            return []
+        version = self.current()
+        attempt, refused = self.attempts.start(suspects, version.number, number)
+        requests = self._admit(
+            [one for one in suspects if one.entry_ids[0] not in refused], version
+        )
+        for request in requests:
+            request.attempt = attempt
+        return requests

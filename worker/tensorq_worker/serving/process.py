@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorq_broker.admin import doctor
+from tensorq_broker.admin import server_checks
 from tensorq_broker.admin.inspector import Inspector
 from tensorq_broker.errors import Refused
 from tensorq_broker.queue.keys import Keys
@@ -23,7 +23,6 @@ from ..loading.sources import Source
 from ..loading.versions import VersionLoader
 from ..model.protocol import Load, LoadError, Model
 from ..telemetry import log
-from .service import Service
 from .worker import Worker
 
 _CONNECT_SECONDS = 3.0
@@ -52,7 +51,8 @@ def serve(
     if shared.metrics_port:
         from ..telemetry.metrics import MetricsPort
 
-        port = MetricsPort(shared.metrics_host, shared.metrics_port, Inspector(link, namespace))
+        inspector = Inspector(Link(link.address), namespace)  # Scrapes must not delay requests.
+        port = MetricsPort(shared.metrics_host, shared.metrics_port, inspector)
 
     signals = _Signals()
     log.info("loading", models=",".join(sources), redis=link.address, namespace=namespace)
@@ -63,15 +63,21 @@ def serve(
     worker = Worker(link, namespace, [library.first() for library in libraries])
     if port:
         port.worker = worker
-    for library, service in zip(libraries, worker.services, strict=True):
-        if service.settings.reload_interval:
-            threading.Thread(target=_reload, args=(library, service), daemon=True).start()
+    for library, each in zip(libraries, worker.services, strict=True):
+        if interval := each.settings.reload_interval:
+            reloading = (library, worker, each.name, interval)
+            threading.Thread(target=_reload, args=reloading, daemon=True).start()
 
     settle_heap()
     signals.is_serving = True
     watchdog = _Watchdog(max(each.step_timeout for each in settings.values()))
+
+    def should_stop() -> bool:
+        watchdog.feed()
+        return signals.stop
+
     try:
-        return worker.run(should_stop=lambda: watchdog.feed(signals.stop, shared.grace))
+        return worker.run(should_stop)
     finally:
         faulthandler.cancel_dump_traceback_later()
         signals.ignore()
@@ -103,11 +109,10 @@ class _Watchdog:
         self._limit = step_timeout + 3
         self._feed_at = 0.0
 
-    def feed(self, stop: bool, grace: float) -> bool:
-        if stop or time.monotonic() >= self._feed_at:
+    def feed(self) -> None:
+        if time.monotonic() >= self._feed_at:
             self._feed_at = time.monotonic() + 1
-            faulthandler.dump_traceback_later(self._limit + (grace if stop else 0), exit=True)
-        return stop
+            faulthandler.dump_traceback_later(self._limit, exit=True)
 
 
 def _by_name(sources: list[Source]) -> dict[str, Source]:
@@ -127,9 +132,9 @@ def _check_server(link: Link, keys: Keys) -> None:
     )
     facts = server_facts(link, keys.model)
     if "redis_version" in facts:
-        if (version := doctor.judge_version(facts)).level != "ok":
+        if (version := server_checks.judge_version(facts)).level != "ok":
             raise Refused(f"the server at {link.address} is {version.found}; {version.remedy}")
-        if (eviction := doctor.judge_eviction(facts)).level != "ok":
+        if (eviction := server_checks.judge_eviction(facts)).level != "ok":
             log.warning("eviction", model=keys.name, found=eviction.found, remedy=eviction.remedy)
 
 
@@ -141,15 +146,14 @@ def settle_heap() -> None:
     gc.set_threshold(50_000)  # A batch allocates thousands of objects, and leaves no cycles.
 
 
-def _reload(library: VersionLoader, service: Service) -> None:
+def _reload(library: VersionLoader, worker: Worker, name: str, interval: float) -> None:
     retired: weakref.WeakSet[Model] = weakref.WeakSet()
     while True:
-        time.sleep(service.settings.reload_interval)
+        time.sleep(interval)
         try:
             if version := library.better():
-                retired.add(service.version.model)
-                service.swap(version)
+                retired.add(worker.swap(version).model)
         except Exception as error:  # The version that is served is still good.
-            log.failure("load_failed", error, expected=(), model=service.name)
+            log.failure("load_failed", error, expected=(), model=name)
         if retired:
             settle_heap()

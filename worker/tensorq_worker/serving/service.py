@@ -11,10 +11,12 @@ from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.heartbeat import Heartbeat
 from tensorq_broker.queue.keys import PRIORITIES
 
+from ..admission.requests import Checked
 from ..admission.served import Version
 from ..batching.handoff import Handoff
 from ..batching.scheduler import BatchPolicy
 from ..execution.attempts import Attempts
+from ..execution.isolation import check_replicas
 from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
@@ -24,16 +26,19 @@ from .intake import Intake
 
 
 class Service:
-    def __init__(self, consumer: Consumer, version: Version, gate: Gate) -> None:
+    def __init__(self, consumer: Consumer, version: Version, gate: Gate, meter: Meter) -> None:
         settings = version.settings
         self.name = version.model_name
         self.settings = settings
         self.version = version
         self.consumer = consumer
-        self.meter = Meter()
+        self.meter = meter
+        version.replicas.timer = meter.timer
         self.failure: BaseException | None = None  # What ended one of its threads.
         self.is_connected = True
+        self._gate = gate
         self._stopping = threading.Event()
+        self._draining = threading.Lock()
         self._leases = Leases(consumer, settings)
         self._attempts = Attempts(consumer, self._leases, settings, self.meter)
         policy = BatchPolicy(
@@ -44,8 +49,7 @@ class Service:
         )
         self._handoff = Handoff(policy, consumer.now)
         self._handoff.one_at_a_time = version.model.writes_state
-        self._runner = Runner(self._attempts, self.meter, settings.concurrency)
-        gate.handoffs.append(self._handoff)
+        self._runner = Runner(self._attempts, meter, policy)
         parts = (
             consumer,
             self._leases,
@@ -72,23 +76,41 @@ class Service:
     def swap(self, version: Version) -> None:
         """Requests that were admitted finish on the version that checked them."""
         self._handoff.one_at_a_time = version.model.writes_state
+        version.replicas.timer = self.meter.timer
         self.version = version
         with suppress(Unavailable):  # The next heartbeat publishes it.
             self.consumer.join(version.model.signatures)
         version.announce()
 
+    def check_model(self) -> None:
+        """Raises `Broken` if an input that has worked now raises."""
+        with self._gate:
+            for served in self.version.signatures.values():
+                check_replicas(served)
+
     def drain(self, deadline: float) -> None:
         """Finish what can be finished by `deadline`, and hand back the rest."""
-        self._stopping.set()
-        with self._handoff.flushing():
-            self._join(self._intakes, deadline)
-            self._hand_back_unheld()
-            while not self._handoff.wait_until_quiet(0.02) and self._has_time_for_a_step(deadline):
-                pass
-            self._leases.release(request.bundle for request in self._handoff.withdraw_unbegun())
-            self._hand_back_unheld()
+        with self._draining:
+            if not self._stopping.is_set():
+                self._stopping.set()
+                self._finish(deadline)
+                self._leave()
+
+    def _finish(self, deadline: float) -> None:
+        self._handoff.flush()
+        self._join(self._intakes, deadline)
+        self._hand_back([])
+        while not self._handoff.wait_until_quiet(0.02) and self._has_time_for_a_step(deadline):
+            pass
+        left = self._handoff.withdraw(keep_begun=not (self._attempts.may_undo or self.failure))
+        self._hand_back([request for request in left if not request.next_row])
         self._handoff.end()
         self._join(self._runners, deadline)
+        # A long request keeps its attempt only if the stop falls between two of its steps.
+        if not self.failure and not any(thread.is_alive() for thread in self._runners):
+            self._hand_back([request for request in left if request.next_row])
+
+    def _leave(self) -> None:
         self._attempts.abandoned.set()
         with suppress(Unavailable):
             self._join([self._keeper], time.monotonic() + 1)
@@ -102,7 +124,9 @@ class Service:
         rest_of_running = step - age if age else 0
         return not self.failure and time.monotonic() + rest_of_running + step < deadline
 
-    def _hand_back_unheld(self) -> None:
+    def _hand_back(self, requests: list[Checked]) -> None:
+        """Hand back `requests`, and every other entry that is owned but no longer held."""
+        self._attempts.undo(requests)
         with suppress(Unavailable):
             if self.is_connected and (count := self._leases.hand_back_unheld()):
                 log.info("handed_back", model=self.name, requests=count)
@@ -123,7 +147,8 @@ class Service:
 
     def _run(self) -> None:
         while batch := self._handoff.take():
-            self._runner.run(batch, partial(self._handoff.step_ended, batch))
+            with self._gate:
+                self._runner.run(batch, partial(self._handoff.step_ended, batch))
             self._handoff.settled()
             del batch  # Or an idle thread would keep a retired version alive.
 

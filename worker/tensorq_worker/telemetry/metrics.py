@@ -1,12 +1,12 @@
 """The metrics port: Prometheus metrics, liveness and readiness."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
-from typing import get_args
+from typing import Any, Protocol, get_args
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -23,11 +23,14 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from tensorq_broker.admin.inspector import Inspector
+from tensorq_broker.admin.status import Status
 from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.records import ErrorCode
 
 from ..config.settings import SettingError
-from ..serving.worker import Worker
+from .meter import Meter
+
+_REDIS_WAIT = 0.5  # Seconds that a scrape waits for the figures that come from Redis.
 
 _HISTOGRAMS = {
     "batch_rows": "Rows in a step.",
@@ -36,6 +39,7 @@ _HISTOGRAMS = {
 }
 _GAUGES = {
     "version": "The version being served.",
+    "model_up": "0 while the model is out of service, after it broke or crashed.",
     "redis_up": "1 if the last lease renewal reached Redis.",
     "step_age_seconds": "How long the oldest running step has run.",
     "backlog": "Unanswered requests, of all workers.",
@@ -44,12 +48,32 @@ _GAUGES = {
 }
 
 
+class Served(Protocol):
+    """What is shown of one model."""
+
+    name: str
+    meter: Meter
+    version: Any
+    is_connected: bool
+    failure: BaseException | None
+
+
+class Watched(Protocol):
+    """What is shown of a worker."""
+
+    is_serving: bool
+
+    @property
+    def services(self) -> Sequence[Served]: ...
+
+
 class MetricsPort(Collector):
     """Listens from the start, so that a worker is live, though not ready, while it loads."""
 
     def __init__(self, host: str, port: int, inspector: Inspector) -> None:
-        self.worker: Worker | None = None
+        self.worker: Watched | None = None
         self._inspector = inspector
+        self._asking = threading.Lock()
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -78,6 +102,7 @@ class MetricsPort(Collector):
 
     def collect(self) -> Iterator[Metric]:
         services = self.worker.services if self.worker else []
+        statuses = self._statuses([service.name for service in services])
         labels = ["model"]
         requests = CounterMetricFamily(
             "tensorq_requests", "Requests settled by this worker.", labels=["model", "outcome"]
@@ -107,16 +132,34 @@ class MetricsPort(Collector):
                 buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
                 family.add_metric(model, buckets, histogram.total)
             gauges["version"].add_metric(model, service.version.number)
+            gauges["model_up"].add_metric(model, not service.failure)
             gauges["redis_up"].add_metric(model, service.is_connected)
             gauges["step_age_seconds"].add_metric(model, meter.timer.oldest_age())
-            with suppress(Unavailable, Refused):
-                status = self._inspector.status(service.name)
+            if status := statuses.get(service.name):
                 gauges["backlog"].add_metric(model, status.backlog)
                 gauges["oldest_queued_seconds"].add_metric(
                     model, (status.oldest_queued_ms or 0) / 1000
                 )
                 gauges["dead_letters"].add_metric(model, status.dead)
         yield from (requests, reclaims, busy, *histograms.values(), *gauges.values())
+
+    def _statuses(self, models: list[str]) -> dict[str, Status]:
+        """Those that Redis gives in time. While it is silent, only one thread waits for it."""
+        statuses = {}
+
+        def ask() -> None:
+            if self._asking.acquire(timeout=_REDIS_WAIT):
+                try:
+                    for model in models:
+                        with suppress(Unavailable, Refused):
+                            statuses[model] = self._inspector.status(model)
+                finally:
+                    self._asking.release()
+
+        asking = threading.Thread(target=ask, daemon=True)
+        asking.start()
+        asking.join(_REDIS_WAIT)
+        return statuses
 
     def _answer(self, path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":
@@ -126,6 +169,10 @@ class MetricsPort(Collector):
         if path != "/readyz":
             return HTTPStatus.NOT_FOUND, b"try /metrics, /livez or /readyz\n"
         worker = self.worker
-        if worker and worker.is_serving and all(each.is_connected for each in worker.services):
+        if (
+            worker
+            and worker.is_serving
+            and all(s.is_connected and not s.failure for s in worker.services)
+        ):
             return HTTPStatus.OK, b"ready\n"
         return HTTPStatus.SERVICE_UNAVAILABLE, b"not ready\n"

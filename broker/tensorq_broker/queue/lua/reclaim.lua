@@ -1,8 +1,8 @@
 -- reclaim: take over entries whose lease has run out, and remove consumers that are idle and empty.
 -- KEYS: the stream, stats.
 -- ARGV: worker, min_idle_ms, count, max_bytes, not_after.
--- Returns the mean size of the entries at the head of the stream (0 if unknown), then for each
--- entry taken: its id, its fields, and how often it was delivered before.
+-- Returns the stream's length and its size in bytes (0 if unknown), then for each entry taken: its
+-- id, its fields, and how often it was delivered before.
 -- Past `not_after` nothing is taken: Redis has stalled, and no worker could renew meanwhile.
 local stream, stats = KEYS[1], KEYS[2]
 local worker, min_idle, count = ARGV[1], ARGV[2], ARGV[3]
@@ -10,8 +10,8 @@ local bytes_left, not_after = tonumber(ARGV[4]), tonumber(ARGV[5])
 
 allow_over_maxmemory(stream)
 local length = call('XLEN', stream)
-local usage = length > 0 and redis.pcall('MEMORY', 'USAGE', stream, 'SAMPLES', '64')
-local replies = {type(usage) == 'number' and math.floor(usage / length) or 0}
+local usage = length > 0 and redis.pcall('MEMORY', 'USAGE', stream, 'SAMPLES', '4096')
+local replies = {length, type(usage) == 'number' and usage or 0}
 if now_ms() > not_after then return replies end
 
 for _, pending in ipairs(call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', '+', count)) do
@@ -23,7 +23,7 @@ for _, pending in ipairs(call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', 
     if bytes_left <= 0 then break end
   end
 end
-if #replies > 1 then call('HINCRBY', stats, 'reclaimed', #replies - 1) end
+if #replies > 2 then call('HINCRBY', stats, 'reclaimed', #replies - 2) end
 
 for _, fields in ipairs(call('XINFO', 'CONSUMERS', stream, GROUP)) do
   local consumer = as_table(fields)

@@ -2,8 +2,8 @@
 -- client, for entries that this worker owns, and never over a settled record.
 -- KEYS: the stream, stats, the dead stream, each request's record, then the inboxes.
 -- ARGV: worker, priority, the first and last entry id, version, batch_rows, started_at, JSON of
---       counters to add, the number of requests, each one's entry id, each one's value, then for
---       each group: count, kind, ttl, ids and sizes.
+--       counters to add, the most bytes of dead letters, the number of requests, each one's entry
+--       id, each one's value, then for each group: count, kind, ttl, ids and sizes.
 -- A group is the next `count` requests. Their kind is 'outputs' or 'outputs_json', or the error code
 -- of which the value is the message. With `ids` they wake the next inbox, and with `sizes` too their
 -- outputs ride along.
@@ -11,8 +11,9 @@
 -- A repeat owns nothing, and so writes nothing.
 local stream, stats, dead = KEYS[1], KEYS[2], KEYS[3]
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
-local counters, entries = cjson.decode(ARGV[8]), arguments(9, tonumber(ARGV[9]))
-local values_at = 9 + #entries
+local counters, max_dead_bytes = cjson.decode(ARGV[8]), tonumber(ARGV[9])
+local entries = arguments(10, tonumber(ARGV[10]))
+local values_at = 10 + #entries
 
 local MAX_DEAD = '1000'
 local OUTPUTS = {outputs = true, outputs_json = true}
@@ -21,6 +22,15 @@ allow_over_maxmemory(stream)
 local owns = ownership(entries, stream, worker, first, last)
 local left = {} -- The entries that stay in the stream.
 local now = integer(now_ms())
+
+-- Drops the oldest dead letters while they take too many bytes, but never the newest.
+local function trim_dead()
+  for keep = call('XLEN', dead) - 1, 1, -1 do
+    local usage = redis.pcall('MEMORY', 'USAGE', dead, 'SAMPLES', '0')
+    if type(usage) ~= 'number' or usage <= max_dead_bytes then return end
+    call('XTRIM', dead, 'MAXLEN', keep)
+  end
+end
 
 local function bury(entry, id, attempts, message)
   local found = call('XRANGE', stream, entry, entry)[1]
@@ -36,6 +46,7 @@ local function bury(entry, id, attempts, message)
     end
   end
   call(unpack(command))
+  trim_dead()
 end
 
 -- If Redis has lost the request's start, its entry is left, to be reclaimed.
