@@ -91,6 +91,29 @@ class AsyncClient(BaseClient):
         call = session.submission(model, inputs, terms, as_rows, id)
         return AsyncHandle._of(session, model, await wait_async(channel, channel.open(call), None))
 
+    async def submit_many(
+        self,
+        model: str,
+        items: Iterable[object],
+        ids: Iterable[str] | None = None,
+        *,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        priority: Priority = "normal",
+        expires_in: float | None = None,
+        result_ttl: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
+    ) -> list[AsyncHandle]:
+        session, handles = self._session, []
+        channel = session.channel(model)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        for calls in session.submissions(model, items, terms, as_rows, ids):
+            for call in list(map(channel.open, calls)):
+                await wait_async(channel, call, None)
+            handles += [AsyncHandle._of(session, model, call) for call in calls]
+        return handles
+
     def attach(self, model: str, id: str) -> AsyncHandle:
         return AsyncHandle(self._session, model, id)
 

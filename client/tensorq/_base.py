@@ -31,6 +31,7 @@ class BaseClient:
         max_request_bytes: int = codec.MAX_REQUEST_BYTES,
         resubmit: bool = True,
         reconnect_timeout: float = 30.0,
+        pack: bool = True,
     ) -> None:
         """Does no I/O. With no `url`: TENSORQ_URL, else REDIS_URL, else localhost."""
         if min(max_backlog, max_request_bytes) < 1 or not reconnect_timeout >= 0:
@@ -42,8 +43,8 @@ class BaseClient:
             checked_name("namespace", namespace)
         except Malformed as error:
             raise InvalidInput(str(error)) from None
-        policy = Policy(max_backlog, resubmit, reconnect_timeout)
-        self._session = Session(address, namespace, policy, max_request_bytes)
+        policy = Policy(max_backlog, resubmit, reconnect_timeout, max_request_bytes, pack)
+        self._session = Session(address, namespace, policy)
 
     def __repr__(self) -> str:
         session = self._session
@@ -98,4 +99,4 @@ class BaseHandle:
                 return False
         (in_time,) = self._session.ask(lambda _: channel.producer.cancel([self.id]), self.id)
         channel.look_at(self.id)
-        return in_time
+        return bool(in_time)

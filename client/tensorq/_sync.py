@@ -78,6 +78,33 @@ class Client(BulkCalls):
         call = session.submission(model, inputs, terms, as_rows, id)
         return Handle._of(session, model, wait(channel, channel.open(call), None))
 
+    def submit_many(
+        self,
+        model: str,
+        items: Iterable[object],
+        ids: Iterable[str] | None = None,
+        *,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        priority: Priority = "normal",
+        expires_in: float | None = None,
+        result_ttl: float | None = None,
+        version: int | str | None = None,
+        as_rows: bool = False,
+    ) -> list[Handle]:
+        """`submit` each item, hundreds in one round trip. Returns once Redis has them all.
+
+        If it raises, some may have been accepted. With `ids`, repeating the whole call is safe.
+        """
+        session, handles = self._session, []
+        channel = session.channel(model)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        for calls in session.submissions(model, items, terms, as_rows, ids):
+            for call in list(map(channel.open, calls)):
+                wait(channel, call, None)
+            handles += [Handle._of(session, model, call) for call in calls]
+        return handles
+
     def attach(self, model: str, id: str) -> Handle:
         """A handle to a request that any process submitted. Does no I/O."""
         return Handle(self._session, model, id)

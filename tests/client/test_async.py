@@ -22,7 +22,17 @@ def run(server, namespace):
 
 
 def test_both_clients_have_the_same_parameters():
-    for name in ("predict", "submit", "attach", "map", "describe", "models", "status", "close"):
+    for name in (
+        "predict",
+        "submit",
+        "submit_many",
+        "attach",
+        "map",
+        "describe",
+        "models",
+        "status",
+        "close",
+    ):
         sync, other = (
             inspect.signature(getattr(c, name)).parameters for c in (Client, AsyncClient)
         )

@@ -12,6 +12,7 @@ import pytest
 
 import tensorq
 from tensorq import AsyncClient, Client
+from tensorq_broker.queue.producer import Producer
 from tensorq_broker.transport.link import Link
 from tensorq_broker.wire import codec
 from tests.support.models import Function, Gated, row, spec, value
@@ -305,3 +306,25 @@ def test_as_rows_never_takes_a_flat_input_for_one_row(serve, client):
     with pytest.raises(tensorq.InvalidInput, match=r"shape \(\), whose first axis"):
         client.predict("m", 1, as_rows=True)
     assert client.models() == ["m"]
+
+
+def test_submit_many_takes_few_round_trips_and_is_safe_to_repeat(serve, client, monkeypatch):
+    trips, submit = [], Producer.submit
+    monkeypatch.setattr(Producer, "submit", lambda *a: trips.append(len(a[1])) or submit(*a))
+    ids = [f"r{n}" for n in range(2000)]
+    for _ in range(2):
+        handles = client.submit_many("m", map(row, range(2000)), ids)
+    assert ([each.id for each in handles], client.status("m").backlog) == (ids, 2000)
+    assert (sum(trips), len(trips) <= 40) == (4000, True)
+    serve()
+    assert [value(handle.result(30)) for handle in handles] == [*range(1, 4000, 2)]
+
+
+@pytest.mark.parametrize(
+    ("items", "ids", "cause"),
+    [([1, None], None, "None"), ([1, 2], ["a"], "more items"), ([1], ["a", "b"], "more ids")],
+)
+def test_submit_many_sends_nothing_if_an_argument_is_wrong(client, items, ids, cause):
+    with pytest.raises(tensorq.InvalidInput, match=cause):
+        client.submit_many("m", items, ids)
+    assert client.status("m").backlog == 0

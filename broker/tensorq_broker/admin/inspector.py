@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..queue import scripts
+from ..queue import payloads, scripts
 from ..queue.entries import Entry, arrival_ms, parse_entry
 from ..queue.keys import PRIORITIES, Keys, checked_name, models_key
+from ..queue.payloads import Payloads
 from ..queue.producer import Producer
 from ..queue.records import Record
 from ..transport.link import Link
@@ -24,10 +25,11 @@ class DeadLetter:
     attempts: int
     input_bytes: int
     message: str
+    payload: str
 
 
 class Inspector:
-    """Never scans the keyspace. Only `request` brings a payload out of Redis."""
+    """Never scans the keyspace. Only `request` brings inputs or outputs out of Redis."""
 
     def __init__(self, link: Link, namespace: str) -> None:
         self.link = link
@@ -78,6 +80,8 @@ class Inspector:
                 for raw in self.link.call(stream, "XRANGE", stream, record.entry, record.entry):
                     entry = parse_entry(raw[0], raw[1], priority)
                     if entry.request_id == request_id:
+                        if name := entry.options.payload:
+                            entry = entry._replace(inputs=producer.payloads.read(name) or b"")
                         return record, entry
         return record, None
 
@@ -107,9 +111,11 @@ class Inspector:
         return new_id if was_there else None
 
     def discard(self, model: str, letters: Sequence[DeadLetter]) -> int:
-        dead = self._keys(model).dead
-        ids = [letter.letter_id for letter in letters]
-        return int(self.link.call(dead, "XDEL", dead, *ids)) if ids else 0
+        keys = self._keys(model)
+        arguments = [text for letter in letters for text in (letter.letter_id, letter.payload)]
+        count = self.link.run(scripts.DISCARD, [keys.dead, keys.unused_payloads], arguments)
+        Payloads(self.link, keys).sweep()
+        return int(count)
 
     def _keys(self, model: str) -> Keys:
         return Keys(self.namespace, model)
@@ -122,11 +128,13 @@ class Inspector:
 
 
 def _parse_letter(letter_id: str, fields: dict[str, bytes], size: int) -> DeadLetter:
+    payload = fields.get("payload", b"").decode(errors="replace")
     return DeadLetter(
         letter_id=letter_id,
         id=fields["id"].decode(),
         died_at=arrival_ms(letter_id),
         attempts=int(fields["attempts"]),
-        input_bytes=size,
+        input_bytes=payloads.size_of(payload) if payloads.is_name(payload) else size,
+        payload=payload,
         message=fields["message"].decode(errors="replace"),
     )

@@ -84,4 +84,5 @@ def parse_status(model: str, reply: list[Any]) -> Status:
 
 def _parse_worker(name: str, text: bytes) -> WorkerStatus:
     report = {**json.loads(text), "name": name}
-    return WorkerStatus(**{field.name: report[field.name] for field in fields(WorkerStatus)})
+    known = report.keys() & {field.name for field in fields(WorkerStatus)}
+    return WorkerStatus(**{name: report[name] for name in known})

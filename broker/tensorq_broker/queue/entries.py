@@ -4,10 +4,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import Malformed, brief
+from . import payloads
 from .keys import Priority, checked_name, is_name
 
 MAX_DURATION_MS = 10 * 365 * 86_400_000
-_MAX_OPTION_BYTES = 65_536
+_MAX_OPTION_BYTES = _MAX_PARTS = 65_536
 
 
 class Options(NamedTuple):
@@ -18,6 +19,10 @@ class Options(NamedTuple):
     expires_in_ms: int | None = None
     result_ttl_ms: int | None = None
     version: str | None = None  # A number or a label.
+    parts: int | None = None  # The inputs are those of so many calls, stacked: a pack.
+    attempts: int | None = None  # Those that the request has spent already, in a pack.
+    payload: str | None = None  # It holds the inputs.
+    accepts: str | None = None  # "payload", if large outputs may come as one.
     reply: str | None = None
 
     def as_fields(self) -> list[str]:
@@ -64,8 +69,10 @@ def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> E
         options = _parse_options(tuple(fields.items()))
         if repeats:
             raise Malformed("a field stands twice in the entry")
-        if (inputs is None) == (inputs_json is None):
-            raise Malformed("an entry needs exactly one of the fields inputs and inputs_json")
+        if [inputs, inputs_json, options.payload].count(None) != 2:
+            raise Malformed(
+                "an entry needs exactly one of the fields inputs, inputs_json and payload"
+            )
     except Malformed as error:
         problem, options = str(error), _salvage_options(fields)
     return Entry(
@@ -73,7 +80,7 @@ def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> E
         priority,
         request_id,
         inputs or inputs_json or b"",
-        inputs is None,
+        inputs_json is not None,
         options,
         problem,
     )
@@ -91,9 +98,13 @@ def _parse_options(fields: tuple[tuple[bytes, bytes], ...]) -> Options:
     return Options(
         signature=text.get("signature"),
         outputs=tuple(text["outputs"].split(",")) if "outputs" in text else None,
-        expires_in_ms=_milliseconds(text, "expires_in_ms", least=0),
-        result_ttl_ms=_milliseconds(text, "result_ttl_ms", least=1),
+        expires_in_ms=_number(text, "expires_in_ms", 0, MAX_DURATION_MS),
+        result_ttl_ms=_number(text, "result_ttl_ms", 1, MAX_DURATION_MS),
         version=checked_name("version", text["version"]) if "version" in text else None,
+        parts=_number(text, "parts", 1, _MAX_PARTS),
+        attempts=_number(text, "attempts", 0, _MAX_PARTS),
+        payload=payloads.checked_name(text["payload"]) if "payload" in text else None,
+        accepts=text.get("accepts"),
         reply=checked_name("reply", text["reply"]) if "reply" in text else None,
     )
 
@@ -101,17 +112,20 @@ def _parse_options(fields: tuple[tuple[bytes, bytes], ...]) -> Options:
 def _salvage_options(fields: dict[bytes, bytes]) -> Options:
     reply = fields.get(b"reply", b"").decode(errors="replace")
     ttl = _whole_number(fields.get(b"result_ttl_ms", b"").decode(errors="replace"))
-    return Options(result_ttl_ms=ttl or None, reply=reply if is_name(reply) else None)
+    payload = fields.get(b"payload", b"").decode(errors="replace")
+    return Options(
+        result_ttl_ms=ttl or None,
+        payload=payload if payloads.is_name(payload) else None,
+        reply=reply if is_name(reply) else None,
+    )
 
 
-def _milliseconds(text: dict[str, str], name: str, least: int) -> int | None:
+def _number(text: dict[str, str], name: str, least: int, most: int) -> int | None:
     if name not in text:
         return None
     value = _whole_number(text[name])
-    if value is None or value < least:
-        raise Malformed(
-            f"{name} is {brief(text[name])}; use a whole number from {least} to {MAX_DURATION_MS}"
-        )
+    if value is None or not least <= value <= most:
+        raise Malformed(f"{name} is {brief(text[name])}; use a whole number from {least} to {most}")
     return value
 
 

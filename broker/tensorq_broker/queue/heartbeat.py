@@ -1,6 +1,7 @@
 """What a worker publishes about itself."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,6 @@ class Heartbeat:
     merging: list[str]  # The signatures whose rows it has found independent.
     lease_ms: int
     step_started_at: int | None
+    # The optional entry fields that it understands, and the signatures that it takes in packs.
+    features: Sequence[str] = field(default=(), kw_only=True)
+    packing: Sequence[str] = field(default=(), kw_only=True)

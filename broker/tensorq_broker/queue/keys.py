@@ -65,9 +65,15 @@ class Keys:
         self.workers = prefix + "workers"
         self.model = prefix + "model"
         self.stats = prefix + "stats"
+        self.unused_payloads = prefix + "unused-payloads"
+        self._payload_prefix = f"{namespace}:payload/{model}/"
 
     def records(self, request_ids: list[str]) -> Names:
         return Names(request_ids, self.record_prefix)
+
+    def payload(self, name: str) -> str:
+        """It has no hash tag. No name holds a slash, so this is never another model's key."""
+        return self._payload_prefix + name
 
     def inbox(self, name: str) -> str:
         return f"{self._prefix}inbox:{name}"

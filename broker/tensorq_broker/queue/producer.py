@@ -1,19 +1,25 @@
 """A client's side of one model's queue. Every call is safe to repeat."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Protocol
 
+from ..errors import MemoryFull, Unavailable
 from ..transport.link import Link
 from ..transport.resp import Argument
-from . import scripts
+from . import payloads, scripts
 from .entries import Entry
 from .keys import Keys
-from .records import DEFAULT_RESULT_TTL_MS, Record, parse_record
+from .offer import Offer, read_offer
+from .payloads import Payloads
+from .records import DEFAULT_RESULT_TTL_MS, SETTLED, Record, parse_record
 from .terms import Terms
 
 _LOOK_AT_ONCE = 512
+_UNNAMED_PAYLOAD_MS = 60_000
 # What `submit` returns in place of an entry id.
 REFUSALS = BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
 
@@ -24,22 +30,48 @@ class Submission(Protocol):
     terms: Terms
 
 
+@dataclass
+class _Naming:
+    """A request whose entry names a payload, in place of its inputs."""
+
+    id: str
+    inputs: bytes
+    terms: Terms
+
+
 class Producer:
     def __init__(self, link: Link, keys: Keys) -> None:
         self.result_ttl_ms = DEFAULT_RESULT_TTL_MS  # The workers' setting, as last seen.
+        self.payloads = Payloads(link, keys)
         self._link = link
         self._keys = keys
         self._streams = list(keys.streams.values())
 
-    def submit(self, requests: Sequence[Submission], max_backlog: int) -> list[str]:
-        """Returns each request's entry id, or one of REFUSALS."""
+    def offer(self) -> Offer:
+        return read_offer(self._link, self._keys)
+
+    def submit(
+        self, requests: Sequence[Submission], max_backlog: int, as_payloads: bool = False
+    ) -> list[str]:
+        """Returns each request's entry id, or one of REFUSALS.
+
+        With `as_payloads`, large inputs are written beside the queue. Each payload expires unless
+        an entry comes to name it, so a client that dies half-way leaves nothing for good.
+        """
+        try:
+            sent = [self._beside_queue(each) for each in requests] if as_payloads else requests
+        except MemoryFull:
+            return [MEMORY_FULL] * len(requests)
         arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix)]
-        for terms, run in groupby(requests, attrgetter("terms")):
+        for terms, run in groupby(sent, attrgetter("terms")):
             inputs = [request.inputs for request in run]
             arguments += (terms.encoded, len(inputs), inputs)
         records = self._keys.records([request.id for request in requests])
-        replies: bytes = self._link.run(scripts.SUBMIT, (*self._streams, records), arguments)
-        return replies.decode().split(",")
+        reply = self._link.run(scripts.SUBMIT, (*self._streams, records), arguments).decode()
+        replies: list[str] = reply.split(",")
+        if not as_payloads and "/" not in reply:
+            return replies
+        return list(map(self._secure, requests, sent, replies))
 
     def look(self, ids: list[str], check_entries: Sequence[bool] = ()) -> list[Record | None]:
         """Read records, without large outputs. Where asked, one that has lost its entry is gone."""
@@ -47,7 +79,8 @@ class Producer:
         records: list[Record | None] = []
         while (done := len(records)) < len(ids):
             wanted = self._keys.records(ids[done : done + _LOOK_AT_ONCE])
-            keys: list[Argument] = [*self._streams, self._keys.model, wanted]
+            keys: list[Argument] = [*self._streams, self._keys.model]
+            keys += (self._keys.unused_payloads, wanted)
             ttl, *replies = self._link.run(scripts.LOOK, keys, [checks[done:]])
             self.result_ttl_ms = int(ttl or self.result_ttl_ms)
             records += [parse_record(reply) if reply else None for reply in replies]
@@ -57,6 +90,9 @@ class Producer:
         """A record that `look` gave, with its large outputs. `None` if it has expired since."""
         if not record.unread_bytes:
             return record
+        if record.outputs_payload:
+            data = self.payloads.read(record.outputs_payload)
+            return None if data is None else record._replace(outputs=data, unread_bytes=0)
         key = self._keys.record_prefix + request_id
         entry, outputs, as_json = self._link.call(
             key, "HMGET", key, "entry", "outputs", "outputs_json"
@@ -64,19 +100,28 @@ class Producer:
         whole = record._replace(outputs=outputs, outputs_json=as_json, unread_bytes=0)
         return whole if entry == record.entry.encode() else None
 
-    def cancel(self, requests: Sequence[str | Entry]) -> list[bool]:
-        """Cancel by request id, or by an entry found in a stream, whose inbox is then woken."""
+    def cancel(self, requests: Sequence[str | Entry]) -> list[int]:
+        """Cancel by request id, or by an entry found in a stream, whose inbox is then woken.
+
+        Returns for each how many calls are now cancelled: 1, a pack's parts, or 0.
+        """
         keys: list[Argument] = [*self._streams, self._keys.model, self._keys.stats]
+        keys.append(self._keys.unused_payloads)
         arguments: list[Argument] = [DEFAULT_RESULT_TTL_MS]
         for request in requests:
             if isinstance(request, str):
                 keys.append(self._keys.records([request, request]))
-                arguments += (request, "", "")
+                arguments += (request, "", "", "")
             else:
-                record, reply = self._keys.record_prefix + request.request_id, request.options.reply
-                keys += (record, self._keys.inbox(reply) if reply else record)
+                record, options = self._keys.record_prefix + request.request_id, request.options
+                keys += (record, self._keys.inbox(options.reply) if options.reply else record)
                 arguments += (request.request_id, request.entry_id, request.priority)
-        return [bool(reply) for reply in self._link.run(scripts.CANCEL, keys, arguments)]
+                arguments.append(options.payload or "")
+        unused_payloads, *counts = self._link.run(scripts.CANCEL, keys, arguments)
+        if unused_payloads:
+            with suppress(Unavailable):  # Any worker will do it later.
+                self.payloads.sweep()
+        return list(counts)
 
     def free(self, ids: list[str]) -> None:
         """Delete settled records that their only reader has read."""
@@ -84,3 +129,27 @@ class Producer:
 
     def forget_if_never_served(self) -> None:
         self._link.run(scripts.FORGET, [*self._streams, self._keys.model, self._keys.stats], [])
+
+    def _beside_queue(self, request: Submission) -> Submission:
+        if len(request.inputs) < payloads.MIN_BYTES or request.terms.is_plain:
+            return request
+        name = self.payloads.write(request.inputs, _UNNAMED_PAYLOAD_MS)
+        return _Naming(request.id, b"", request.terms.varied(payload=name))
+
+    def _secure(self, request: Submission, sent: Submission, reply: str) -> str:
+        """Make the payload that the entry names permanent, and delete one that none names."""
+        entry, _, named = reply.partition("/")
+        if (written := sent.terms.options.payload) and written != named:
+            self.payloads.delete([written])
+        if named and not self.payloads.make_permanent(named) and self._is_open(request.id):
+            self.payloads.write(request.inputs, _UNNAMED_PAYLOAD_MS, named)
+            # Had it settled meanwhile, its payload would have been deleted before this write.
+            if self._is_open(request.id) and not self.payloads.make_permanent(named):
+                raise Unavailable(f"Redis lost the payload of {request.id}")
+        return entry
+
+    def _is_open(self, request_id: str) -> bool:
+        (record,) = self.look([request_id])
+        if record is None:  # A worker found the payload missing, and took the entry away.
+            raise Unavailable(f"Redis lost the payload of {request_id}")
+        return record.state not in SETTLED

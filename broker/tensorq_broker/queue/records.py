@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from ..transport.resp import as_dict
 from ..wire import codec, json_codec
 from ..wire.tensors import Tensors
+from . import payloads
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 ErrorCode = Literal["invalid_input", "model_error", "expired", "worker_lost"]
@@ -26,6 +27,8 @@ class Record(NamedTuple):
     outputs_json: bytes | None = None
     error: str = ""
     message: str = ""
+    payload: str = ""  # The name of the payload that holds the inputs.
+    outputs_payload: str = ""
     unread_bytes: int = 0  # The size of outputs that were too large to be read with the rest.
 
     def tensors(self) -> Tensors:
@@ -40,4 +43,6 @@ def parse_record(flat: list[bytes]) -> Record:
     for name in fields.keys() - {"outputs", "outputs_json"}:
         is_number = isinstance(Record._field_defaults.get(name), int)
         fields[name] = int(fields[name]) if is_number else fields[name].decode(errors="replace")
+    if "outputs_payload" in fields:
+        fields["unread_bytes"] = payloads.size_of(fields["outputs_payload"])
     return Record(**fields)

@@ -16,6 +16,7 @@ class Script:
 SUBMIT = Script("submit")
 LOOK = Script("look")
 CANCEL = Script("cancel")
+OFFER = Script("offer")
 FORGET = Script("forget")
 
 JOIN = Script("join")
@@ -28,4 +29,5 @@ HAND_BACK = Script("hand_back")
 
 STATUS = Script("status")
 PEEK = Script("peek")
+DISCARD = Script("discard")
 REPLAY = Script("replay")

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from ..wire import codec
 from ..wire.tensors import BARE
@@ -19,6 +20,16 @@ class Terms:
     # the order of the inputs, and is the only one that format 1's first release knows.
     digest: str = ""
     sorted_digest: str = ""
+    is_plain: bool = False  # It is sent as the first release would: a worker refused the rest.
+
+    def varied(self, **options: Any) -> "Terms":
+        return replace(self, options=self.options._replace(**options))
+
+    def after(self, seconds: float, attempts_spent: int) -> "Terms":
+        """For a request that is sent again, with what is left of its time and its attempts."""
+        expires_in_ms = self.options.expires_in_ms
+        left = expires_in_ms and max(0, expires_in_ms - round(seconds * 1000))
+        return self.varied(expires_in_ms=left, attempts=attempts_spent or None)
 
     def with_digests(self, inputs: bytes) -> "Terms":
         """For a request whose caller chose its id."""
@@ -36,6 +47,11 @@ class Terms:
         return replace(self, digest=digest(inputs), sorted_digest=digest(in_order))
 
     @cached_property
+    def required(self) -> tuple[str, ...]:
+        """The features without which a worker cannot answer it."""
+        return ("version",) if self.options.version else ()
+
+    @cached_property
     def encoded(self) -> bytes:
         """As submit.lua takes them."""
         record = {
@@ -43,11 +59,15 @@ class Terms:
             "digest": self.digest,
             "sorted_digest": self.sorted_digest,
             "result_ttl_ms": str(self.options.result_ttl_ms or ""),
+            "parts": str(self.options.parts or ""),
+            "payload": self.options.payload,
         }
         terms = {
             "priority": self.priority,
             "digest": self.digest,
             "sorted_digest": self.sorted_digest or self.digest,
+            "parts": self.options.parts or 1,
+            "payload": self.options.payload or "",
             "fields": self.options.as_fields(),
             "record_fields": [text for pair in record.items() if pair[1] for text in pair],
         }

@@ -17,7 +17,8 @@ from .._result import Result
 
 # `predict` and `map` send a request and wait for its result; `map` also waits while the queue is
 # full. `submit` waits only until Redis has the request. `watch` is a handle's wait for a result.
-Purpose = Literal["predict", "map", "submit", "watch"]
+# A `pack` stands for several `predict` or `map` calls.
+Purpose = Literal["predict", "map", "submit", "watch", "pack"]
 # The outcome of a `submit` is its entry's id.
 Outcome = Result | Record | TensorqError | str
 
@@ -32,6 +33,9 @@ class Call:
     entry: str = ""  # For a `watch`: the entry that the id must stand for, if that is known.
     outcome: Outcome | None = None
     waiter: LockType | asyncio.Future[None] | None = None
+
+    def is_awaited(self) -> bool:
+        return self.waiter is not None
 
     def result(self) -> Result:
         """The outcome as a result. Raises if it is a failure."""

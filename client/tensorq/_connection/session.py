@@ -6,8 +6,8 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from tensorq_broker.admin.inspector import Inspector
 from tensorq_broker.admin.status import Status
@@ -31,14 +31,15 @@ from .tickets import Policy
 
 T = TypeVar("T")
 
+_GROUP_BYTES = 2**27
+_NO_ID: Any = object()
+
 
 class Session:
-    def __init__(
-        self, address: Address, namespace: str, policy: Policy, max_request_bytes: int
-    ) -> None:
+    def __init__(self, address: Address, namespace: str, policy: Policy) -> None:
         self.address = address
         self.namespace = namespace
-        self.max_request_bytes = max_request_bytes
+        self.max_request_bytes = policy.max_request_bytes
         self._policy = policy
         self.signatures = KnownSignatures(weakref.WeakMethod(self.describe))
         self._begin()
@@ -61,7 +62,7 @@ class Session:
 
     def twin(self) -> "Session":
         """Another to the same Redis, which can be closed by itself."""
-        return Session(self.address, self.namespace, self._policy, self.max_request_bytes)
+        return Session(self.address, self.namespace, self._policy)
 
     def close(self) -> None:
         with self._lock:
@@ -119,6 +120,28 @@ class Session:
             except Malformed as error:
                 raise InvalidInput(str(error), request_id) from None
         return call
+
+    def submissions(
+        self,
+        model: str,
+        items: Iterable[object],
+        terms: Terms,
+        as_rows: bool,
+        ids: Iterable[str] | None,
+    ) -> Iterator[list[Call]]:
+        """Calls to submit, in groups of bounded size. A group is whole before any of it is sent."""
+        names = iter(itertools.repeat(None) if ids is None else ids)
+        calls, size = [], 0
+        for item in items:
+            if (name := next(names, _NO_ID)) is _NO_ID:
+                raise InvalidInput("there are more items than ids")
+            calls.append(self.submission(model, item, terms, as_rows, name))
+            if (size := size + len(calls[-1].inputs)) >= _GROUP_BYTES:
+                yield calls
+                calls, size = [], 0
+        if ids is not None and next(names, _NO_ID) is not _NO_ID:
+            raise InvalidInput("there are more ids than items")
+        yield calls
 
     def describe(self, model: str, version: int | str | None = None) -> dict[str, Signature]:
         name = version_name(version)

@@ -5,10 +5,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
+
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.queue.entries import Options
 from tensorq_broker.wire.signatures import Signature, choose, format_shape
-from tensorq_broker.wire.tensors import BARE, Ragged, Tensors, as_array, as_tensors
+from tensorq_broker.wire.tensors import BARE, Tensors, as_array, as_tensors
 
 from .._errors import UnknownModel
 from .._tables import inputs_of, is_table
@@ -65,7 +67,10 @@ def _as_given_rows(inputs: object, signature: Signature) -> Tensors:
         spec = next(iter(signature.inputs.values())) if is_only else signature.inputs.get(name)
         if not (spec and spec.shape and spec.has_free_rows) or len(tensor.shape) >= len(spec.shape):
             continue
-        if isinstance(tensor, Ragged) or tensor.ndim != 1 or spec.shape[1:] not in ((1,), (None,)):
+        if spec.ragged:
+            continue
+        is_column = spec.shape[1:] in ((1,), (None,))
+        if not (isinstance(tensor, np.ndarray) and tensor.ndim == 1 and is_column):
             which = brief(name) if name else "the input"
             raise Malformed(
                 f"{which} has shape {format_shape(tensor.shape)}, whose first axis is the rows "

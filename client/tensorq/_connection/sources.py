@@ -1,6 +1,6 @@
 """Drawing `map`'s items from a source that may itself be waiting for a result.
 
-Each draw passes items to `add` until that returns False. If the source keeps a draw waiting, the
+Each draw passes items to a sink until that wants no more. If the source keeps a draw waiting, the
 draw goes on in the background, so that results can be handed out meanwhile.
 """
 
@@ -10,20 +10,28 @@ import gc
 import itertools
 import sys
 import threading
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, Iterable, Iterator, Sized
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
-Add = Callable[[object], bool]
+
+class Sink(Protocol):
+    def add(self, item: object) -> bool:
+        """Returns whether to draw another."""
+
+    def close(self) -> None:
+        """The source has raised, so nobody should go on waiting for a result."""
+
 
 _TEE: type = type(itertools.tee(())[0])
 
 
 class Source:
-    def __init__(self, items: Iterable[object], add: Add, may_use_thread: bool = True) -> None:
+    def __init__(self, items: Iterable[object], sink: Sink, may_use_thread: bool = True) -> None:
         self.is_exhausted = self.is_drawing = False
         self._items = iter(items)
-        self._add = add
+        self._sink = sink
         self._may_use_thread = may_use_thread and not isinstance(items, Sized)
         self._is_on_thread = False
         self._orders: SimpleQueue[bool] = SimpleQueue()
@@ -32,7 +40,7 @@ class Source:
     def draw(self, patience: float | None) -> None:
         """Begin a draw unless one is under way, and wait up to `patience` for it to end."""
         if not self._is_on_thread:
-            self.is_exhausted = all(map(self._add, self._items))
+            self.is_exhausted = all(map(self._sink.add, self._items))
             # Only after the first item does a generator show what it reads from.
             if self._may_use_thread and not (self.is_exhausted or _is_tied(self._items)):
                 run = contextvars.copy_context().run
@@ -55,19 +63,20 @@ class Source:
     def _serve(self) -> None:
         try:
             while self._orders.get():
-                self._ends.put(all(map(self._add, self._items)))
+                self._ends.put(all(map(self._sink.add, self._items)))
         except BaseException as error:
             self._ends.put(error)
+            self._sink.close()
 
 
 class AsyncSource:
     """One task makes all the draws, since an async generator may hold a task's own resources."""
 
-    def __init__(self, items: AsyncIterable[object], add: Add) -> None:
+    def __init__(self, items: AsyncIterable[object], sink: Sink) -> None:
         self.is_exhausted = False
         self._order = asyncio.Event()
         self._end: asyncio.Future[None] | None = None
-        self._task = asyncio.create_task(self._serve(items, add))
+        self._task = asyncio.create_task(self._serve(items, sink))
 
     @property
     def is_drawing(self) -> bool:
@@ -86,13 +95,17 @@ class AsyncSource:
     def close(self) -> None:
         self._task.cancel()
 
-    async def _serve(self, items: AsyncIterable[object], add: Add) -> None:
+    async def _serve(self, items: AsyncIterable[object], sink: Sink) -> None:
         await self._order.wait()
-        async for item in items:
-            if not add(item) and self._end:
-                self._order.clear()
-                self._end.set_result(None)
-                await self._order.wait()
+        try:
+            async for item in items:
+                if not sink.add(item) and self._end:
+                    self._order.clear()
+                    self._end.set_result(None)
+                    await self._order.wait()
+        except Exception:
+            sink.close()
+            raise
 
 
 def _is_tied(items: Iterator[object]) -> bool:

@@ -1,12 +1,14 @@
 """Which requests a client is waiting for, and what each reply from Redis means for them.
 
-Nothing here does I/O or takes a lock: the channel does both, and tells this what it heard.
+Nothing here does I/O. The sender, the listener and the collector do, and report what they heard.
 """
 
+import re
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
@@ -14,15 +16,19 @@ from tensorq_broker.queue.inbox import WakeUp
 from tensorq_broker.queue.producer import ID_TAKEN, MEMORY_FULL, REFUSALS
 from tensorq_broker.queue.records import DEFAULT_RESULT_TTL_MS, SETTLED, Record
 from tensorq_broker.queue.terms import Terms
+from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
 from .. import _errors as errors
 from .._errors import TensorqError
 from .._result import Result
 from .calls import Call, Outcome, finish
+from .packing import Pack, Packer
 from .states import MOVES, Event, State
 
 # A script blocks Redis while it runs, so each round trip is kept small.
 TRIP_REQUESTS, _TRIP_BYTES = 512, 2**20
+# How a worker of the first release refuses an entry that uses what came later.
+_TOO_NEW = re.compile(r"unknown field '(payload|accepts|attempts)'")
 _TOO_OLD = "Redis gave no reply within result_ttl; sending the request again could run it twice"
 
 
@@ -31,6 +37,8 @@ class Policy:
     max_backlog: int
     resubmit: bool
     reconnect_timeout: float
+    max_request_bytes: int = MAX_REQUEST_BYTES
+    pack: bool = True
 
     def patience(self, has_answered: bool) -> float:
         """A Redis that has never answered is more likely a wrong URL than an outage."""
@@ -71,8 +79,15 @@ class Tickets:
     to_fetch: dict[Ticket, Record] = field(default_factory=dict)
     to_cancel: deque[Ticket] = field(default_factory=deque)
     to_free: list[str] = field(default_factory=list)
+    payloads_to_free: list[str] = field(default_factory=list)
+    offer_is_stale: bool = False  # A worker has refused what it was thought to take.
+    has_seen_large_outputs: bool = False
     _by_id: dict[str, list[Ticket]] = field(default_factory=dict)
     _early: list[WakeUp] = field(default_factory=list)  # They overtook their submit's reply.
+
+    def __post_init__(self) -> None:
+        self.lock = threading.RLock()  # Held for every use of this, and never during I/O.
+        self.packer = Packer(self.policy.max_request_bytes)
 
     def add(self, calls: Iterable[Call]) -> None:
         now = time.monotonic()
@@ -144,7 +159,7 @@ class Tickets:
                 elif not (shared and ticket.call.id_is_generated):
                     # An id that a caller chose may have been used before, so its record is read.
                     self.to_look_at[ticket] = None
-                elif ticket.call.purpose == "watch":
+                elif ticket.call.purpose in ("watch", "pack"):
                     over[ticket] = shared._replace(
                         entry=ticket.entry, outputs=wake_up.encoded[place]
                     )
@@ -167,36 +182,51 @@ class Tickets:
             if ticket.state == "closed":
                 continue
             ticket.looks, ticket.looked_at = ticket.looks + 1, now
-            self.to_fetch.pop(ticket, None)
+            was_settled = self.to_fetch.pop(ticket, None)
             if record and (ticket.inputs or ticket.entry in ("", record.entry)):
                 if record.unread_bytes:
                     ticket.move("find_large")
+                    self.has_seen_large_outputs = True
                     self.to_fetch[ticket] = record
                 elif record.state in SETTLED:
                     over[ticket] = record
             elif ticket.inputs and self.policy.resubmit and self._is_young(ticket):
                 ticket.move("lose")
                 self.to_send.append(ticket)
+                if was_settled:  # Only its outputs may be lost, and the record would refuse it.
+                    self.to_free.insert(0, ticket.id)
+                    self.payloads_to_free += filter(None, [was_settled.outputs_payload])
             else:
                 over[ticket] = errors.unknown(self.model, ticket.id)
         self._close(over)
 
     def fail(self, tickets: Iterable[Ticket], error: Callable[[str], TensorqError]) -> None:
-        failed = [ticket for ticket in tickets if ticket.state != "closed"]
-        self.give_up(failed)
-        finish([ticket.call for ticket in failed], [error(ticket.id) for ticket in failed])
+        failed = [ticket.call for ticket in tickets if ticket.state != "closed"]
+        calls = [part for c in failed for part in (c.parts if isinstance(c, Pack) else [c])]
+        self.give_up(calls)
+        finish(calls, [error(call.id) for call in calls])
 
-    def give_up(self, tickets: Iterable[Ticket]) -> None:
-        """Close tickets, and cancel those of their requests that nobody else can collect."""
-        for ticket in tickets:
-            if ticket.call.purpose in ("predict", "map"):
+    def of(self, calls: Iterable[Call]) -> dict[Call, Ticket]:
+        """The open ticket of each call, or of its pack."""
+        packs = {part: pack for pack in self.packer.open for part in pack.parts}
+        found = {call: self.open.get(packs.get(call, call)) for call in calls}
+        return {call: ticket for call, ticket in found.items() if ticket}
+
+    def give_up(self, calls: Iterable[Call]) -> None:
+        """Close their tickets, and cancel the requests that nobody else can collect."""
+        for call, ticket in self.of(calls).items():
+            if isinstance(pack := ticket.call, Pack):
+                pack.given_up.add(call)
+                if len(pack.given_up) < len(pack.parts) or ticket.state == "closed":
+                    continue
+            if call.purpose in ("predict", "map"):
                 if ticket.state == "fetching":
-                    self._free_later(ticket)
+                    self._free_later(ticket, self.to_fetch.get(ticket))
                 elif ticket.state != "unsent" or ticket.may_arrive_late:
                     self.to_cancel.append(ticket)
             self._remove(ticket)
 
-    def note_cancelled(self, in_time: Sequence[bool]) -> None:
+    def note_cancelled(self, in_time: Sequence[int]) -> None:
         """For the first tickets of `to_cancel`."""
         for is_cancelled in in_time:
             ticket = self.to_cancel.popleft()
@@ -204,21 +234,43 @@ class Tickets:
                 self._free_later(ticket)
 
     def _close(self, outcomes: dict[Ticket, Outcome]) -> None:
+        finished: dict[Call, Outcome] = {}
+        now = time.monotonic()
         for ticket, outcome in outcomes.items():
+            call, record = ticket.call, outcome if isinstance(outcome, Record) else None
             self._remove(ticket)
-            if ticket.inputs and isinstance(outcome, Result | Record):
-                self._free_later(ticket)
-        finish([ticket.call for ticket in outcomes], outcomes.values())
+            if ticket.inputs and (record or isinstance(outcome, Result)):
+                self._free_later(ticket, record)
+                count = len(call.parts) if isinstance(call, Pack) else 1
+                self.packer.note_answers(count, now - ticket.created, now)
+            if isinstance(call, Pack):
+                self._send_again(call.deal(outcome))
+            elif record and ticket.inputs and not call.terms.is_plain and _is_too_new(record):
+                self.payloads_to_free += filter(None, [record.payload])
+                terms = call.terms.after(now - ticket.created, attempts_spent=0)
+                call.id, call.terms = f"{call.id}.plain", replace(terms, is_plain=True)
+                self._send_again([call])
+            else:
+                finished[call] = outcome
+        finish(finished, finished.values())
+
+    def _send_again(self, calls: list[Call]) -> None:
+        self.offer_is_stale |= bool(calls)
+        self.add(calls)
 
     def _remove(self, ticket: Ticket) -> None:
         ticket.move("close")
         del self.open[ticket.call]
+        if isinstance(ticket.call, Pack):
+            del self.packer.open[ticket.call]
         self.to_fetch.pop(ticket, None)
         self._by_id[ticket.id].remove(ticket)
         if not self._by_id[ticket.id]:
             del self._by_id[ticket.id]
 
-    def _free_later(self, ticket: Ticket) -> None:
+    def _free_later(self, ticket: Ticket, record: Record | None = None) -> None:
+        if record and record.outputs_payload:
+            self.payloads_to_free.append(record.outputs_payload)
         # A record stays while a repeat of its submit could still arrive, since that must find it.
         if not ticket.may_arrive_late:
             self.to_free.append(ticket.id)
@@ -237,3 +289,7 @@ class Tickets:
             return errors.QueueFull("Redis is over maxmemory", request_id)
         limit = self.policy.max_backlog
         return errors.QueueFull(f"{self.model}'s backlog is at max_backlog={limit}", request_id)
+
+
+def _is_too_new(record: Record) -> bool:
+    return record.error == "invalid_input" and bool(_TOO_NEW.match(record.message))

@@ -40,7 +40,7 @@ class Window:
         self._is_closed = False
 
     def results(self, items: Iterable[object]) -> Generator[Answer, None, None]:
-        with closing(self), closing(Source(items, self._add)) as source:
+        with closing(self), closing(Source(items, self)) as source:
             for turn in self._turns(source):
                 if turn is None:
                     source.draw(_PATIENCE if self._calls else None)
@@ -53,9 +53,9 @@ class Window:
         self, items: Iterable[object] | AsyncIterable[object]
     ) -> AsyncGenerator[Answer, None]:
         source = (
-            AsyncSource(items, self._add)
+            AsyncSource(items, self)
             if isinstance(items, AsyncIterable)
-            else Source(items, self._add, may_use_thread=False)
+            else Source(items, self, may_use_thread=False)
         )
         with closing(self), closing(source):
             for turn in self._turns(source):
@@ -85,7 +85,7 @@ class Window:
                 yield calls[0]
             # At most half at a time, so that a slow reader does not let the window run empty.
             for _ in range((len(calls) + 1) // 2):
-                if calls[0].outcome is None:
+                if calls[0].outcome is None or self._is_closed:
                     break
                 call = calls.popleft()
                 self._bytes_out += len(call.inputs)
@@ -95,7 +95,7 @@ class Window:
         has_bytes = self._bytes_in - self._bytes_out < _MAX_BYTES
         return has_bytes and len(self._calls) < self.max_in_flight
 
-    def _add(self, item: object) -> bool:
+    def add(self, item: object) -> bool:
         """Send an item. Returns whether to draw another."""
         if self._is_closed:
             return False

@@ -59,8 +59,8 @@ def test_a_request_that_redis_lost_is_sent_again_if_allowed(resubmit):
 
 @pytest.mark.parametrize("purpose", ["predict", "map", "submit"])
 def test_giving_up_cancels_all_but_a_submit(purpose):
-    tickets, _, sent = sending(purpose)
-    tickets.give_up(sent)
+    tickets, call, sent = sending(purpose)
+    tickets.give_up([call])
     tickets.note_replies(sent, ["5-0"])
     assert (list(tickets.to_cancel), tickets.open) == (sent * (purpose != "submit"), {})
 

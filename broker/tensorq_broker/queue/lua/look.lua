@@ -1,17 +1,18 @@
 -- look: read records, and find those whose request was lost.
--- KEYS: the normal stream, the low stream, the model hash, then the records.
+-- KEYS: the normal stream, the low stream, the model hash, the unused payloads, then the records.
 -- ARGV: one character for each record: '1' to check that an unsettled one still has its entry.
 -- Returns the workers' result_ttl_ms (or ''), then each record's fields: none if it is unknown.
 -- Large outputs are left out, and `unread_bytes` gives their size. So that Redis is never held up,
 -- the reply ends once enough bytes have been read, and the caller asks again for the rest.
-local streams, model = {normal = KEYS[1], low = KEYS[2]}, KEYS[3]
+local streams, model, unused = {normal = KEYS[1], low = KEYS[2]}, KEYS[3], KEYS[4]
 local checks = ARGV[1]
 
 local MAX_OUTPUT_BYTES, bytes_left = 2 ^ 16, 2 ^ 21
 
 -- An unsettled record with no entry will never settle, and so never expire. It is deleted.
 local function forget_if_lost(record)
-  local state, entry, priority = unpack(call('HMGET', record, 'state', 'entry', 'priority'))
+  local state, entry, priority, payload =
+    unpack(call('HMGET', record, 'state', 'entry', 'priority', 'payload'))
   if not state or SETTLED[state] then return end
   local stream = streams[priority or 'normal']
   local found = call('XRANGE', stream, entry, entry)[1]
@@ -20,6 +21,7 @@ local function forget_if_lost(record)
   else
     call('XACK', stream, GROUP, entry) -- Whoever held it must not settle this id's next life.
     call('DEL', record)
+    if payload then call('SADD', unused, payload) end
   end
 end
 
@@ -41,8 +43,8 @@ local function read(record)
 end
 
 local replies = {call('HGET', model, 'result_ttl_ms') or ''}
-for i = 1, #KEYS - 3 do
-  local record = KEYS[i + 3]
+for i = 1, #KEYS - 4 do
+  local record = KEYS[i + 4]
   if string.sub(checks, i, i) == '1' then forget_if_lost(record) end
   replies[i + 1] = read(record)
   if bytes_left <= 0 then break end

@@ -22,5 +22,6 @@ for name, value in pairs(fields) do
   end
 end
 call('HSET', record, 'state', 'queued', 'entry', call(unpack(command)), 'priority', priority)
+if fields.payload then call('HSET', record, 'payload', fields.payload) end
 call('XDEL', dead, letter_id)
 return 1

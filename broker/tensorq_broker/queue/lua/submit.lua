@@ -1,9 +1,10 @@
 -- submit: (nothing) -> queued.
 -- KEYS: the normal stream, the low stream, then the records of up to 1,000 requests.
 -- ARGV: max_backlog, the length of a record's key without its id, then for each run of requests:
---       their terms, their number, and each one's inputs.
---       Terms are JSON of {priority, digest, sorted_digest, fields, record_fields}.
+--       their terms, their number, and each one's inputs ('' if a payload holds them).
+--       Terms are JSON of {priority, digest, sorted_digest, parts, payload, fields, record_fields}.
 -- Returns, comma-separated, each request's entry id, or why not: 'backlog', 'memory' or 'taken'.
+-- If the entry names a payload, a slash and that name follow its id.
 -- A repeat finds the record, and returns the same entry id.
 local streams = {normal = KEYS[1], low = KEYS[2]}
 local max_backlog, id_at = tonumber(ARGV[1]), ARGV[2] + 1
@@ -11,31 +12,39 @@ local max_backlog, id_at = tonumber(ARGV[1]), ARGV[2] + 1
 local any_exists = call('EXISTS', unpack(KEYS, 3)) > 0
 local replies, sub, try = {}, string.sub, redis.pcall
 
+-- Returns nothing unless the id is in use.
+local function repeated(record, terms)
+  local entry, state, digest, sorted_digest, payload =
+    unpack(call('HMGET', record, 'entry', 'state', 'digest', 'sorted_digest', 'payload'))
+  if not entry then return end
+  if (digest or '') ~= terms.digest and (sorted_digest or digest) ~= terms.sorted_digest then
+    return 'taken'
+  end
+  return payload and not SETTLED[state] and entry .. '/' .. payload or entry
+end
+
 local function submit_run(terms, count, inputs_at)
-  local stream, digest = streams[terms.priority], terms.digest
-  local fields, record_fields = terms.fields, terms.record_fields
-  local room, before = max_backlog - call('XLEN', stream), #replies
+  local stream, fields, record_fields = streams[terms.priority], terms.fields, terms.record_fields
+  local room, before, parts = max_backlog - call('XLEN', stream), #replies, terms.parts
+  local has_payload = terms.payload ~= ''
   -- An id with no digest was made up by the SDK, so it cannot stand twice in one call.
-  local may_exist = any_exists or digest ~= ''
+  local may_exist = any_exists or terms.digest ~= ''
   for i = 1, count do
     local record = KEYS[2 + before + i]
-    local existing = may_exist and call('HMGET', record, 'entry', 'digest', 'sorted_digest')
-    local reply = 'backlog'
-    if existing and existing[1] then
-      local is_same = (existing[2] or '') == digest
-        or (existing[3] or existing[2]) == terms.sorted_digest
-      reply = is_same and existing[1] or 'taken'
-    elseif room > 0 then
-      local inputs = ARGV[inputs_at + i]
-      reply = try('XADD', stream, '*', 'id', sub(record, id_at), 'inputs', inputs, unpack(fields))
+    local reply = may_exist and repeated(record, terms)
+    if not reply and room >= parts then
+      local id, inputs = sub(record, id_at), ARGV[inputs_at + i]
+      reply = has_payload and try('XADD', stream, '*', 'id', id, unpack(fields))
+        or try('XADD', stream, '*', 'id', id, 'inputs', inputs, unpack(fields))
       if reply.err then
         reply = string.find(reply.err, 'OOM') and 'memory' or error(reply)
       else
-        room = room - 1
+        room = room - parts
         call('HSET', record, 'state', 'queued', 'entry', reply, unpack(record_fields))
+        if has_payload then reply = reply .. '/' .. terms.payload end
       end
     end
-    replies[before + i] = reply
+    replies[before + i] = reply or 'backlog'
   end
 end
 

@@ -1,0 +1,145 @@
+"""Packs: sending concurrent small calls as one request, and dealing its outcome out to them."""
+
+import copy
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorq_broker.errors import Malformed
+from tensorq_broker.queue.offer import Offer
+from tensorq_broker.queue.records import Record
+from tensorq_broker.queue.terms import Terms
+from tensorq_broker.wire import packs
+from tensorq_broker.wire.signatures import choose
+
+from .._errors import QueueFull, TensorqError
+from .._result import Result
+from .calls import Call, Outcome, finish
+
+_PART_BYTES, _PACK_BYTES = 2**15, 2**20
+# Under a real backlog, the queue's length should count requests. So calls are packed only while
+# answers take less than this, and no more are in packs than were answered in as long.
+_QUICK_SECONDS = 0.5
+_ALWAYS_ALLOWED = 512
+
+
+@dataclass(slots=True, eq=False)
+class Pack(Call):
+    """The call that stands for its parts. No caller waits on it."""
+
+    parts: Sequence[Call] = ()
+    given_up: set[Call] = field(default_factory=set)
+    created: float = field(default_factory=time.monotonic)
+
+    def is_awaited(self) -> bool:
+        return any(part.is_awaited() for part in self.parts)
+
+    def deal(self, outcome: Outcome) -> list[Call]:
+        """Finish the parts. Returns those that must be sent again, each by itself."""
+        if isinstance(outcome, Record) and outcome.state == "done":
+            self._answer(outcome.tensors(), outcome._replace(outputs=None))
+        elif isinstance(outcome, Record) and outcome.state == "failed":
+            return self._singly(outcome.attempts if outcome.error == "worker_lost" else 0)
+        elif isinstance(outcome, QueueFull):
+            return self._singly(0)
+        elif isinstance(outcome, TensorqError):
+            finish(self.parts, [_for_part(outcome, part.id) for part in self.parts])
+        else:
+            finish(self.parts, [outcome] * len(self.parts))
+        return []
+
+    def _answer(self, outputs: Any, record: Record) -> None:
+        outcomes: list[Outcome] = [
+            Result(answer, part.id, record.entry, record)
+            if isinstance(answer, dict)
+            else record._replace(state="failed", error=answer[0], message=answer[1])
+            for part, answer in zip(self.parts, packs.unstack(outputs), strict=True)
+        ]
+        finish(self.parts, outcomes)
+
+    def _singly(self, attempts_spent: int) -> list[Call]:
+        terms = self.parts[0].terms.after(time.monotonic() - self.created, attempts_spent)
+        waited_on = [part for part in self.parts if part not in self.given_up]
+        for part in waited_on:
+            part.terms = terms
+        return waited_on
+
+
+class Packer:
+    """Decides which calls share a pack. Nothing ever waits for one to fill."""
+
+    def __init__(self, max_request_bytes: int) -> None:
+        self.open: dict[Pack, None] = {}  # Oldest first.
+        self._max_bytes = min(_PACK_BYTES, max_request_bytes)
+        self._is_quick = False  # Whether the last answer was.
+        self._answered, self._allowed, self._count_until = 0, _ALWAYS_ALLOWED, 0.0
+
+    def note_answers(self, count: int, seconds: float, now: float) -> None:
+        self._is_quick = seconds < _QUICK_SECONDS
+        if now > self._count_until:
+            is_recent = now < self._count_until + _QUICK_SECONDS
+            self._allowed = max(self._answered * is_recent, _ALWAYS_ALLOWED)
+            self._answered, self._count_until = 0, now + _QUICK_SECONDS
+        self._answered += count
+
+    def room(self, now: float) -> int:
+        """How many more calls may go into packs."""
+        oldest = next(iter(self.open), None)
+        if not self._is_quick or (oldest and now - oldest.created > _QUICK_SECONDS):
+            return 0
+        return self._allowed - sum(len(pack.parts) for pack in self.open)
+
+    def gather(self, calls: list[Call], offer: Offer, room: int) -> list[Call]:
+        """The calls to send in place of these: packs, and those that go by themselves."""
+        alike: dict[tuple[Terms, packs.Forms], tuple[list[Call], list[Any]]]
+        alike, gathered = defaultdict(lambda: ([], [])), []
+        for call in calls:
+            is_small = len(call.inputs) <= _PART_BYTES and call.purpose in ("predict", "map")
+            if room > 0 and is_small and (split := packs.split(call.inputs)):
+                parts, tensors = alike[call.terms, split[0]]
+                parts.append(call)
+                tensors.append(split[1])
+                room -= 1
+            else:
+                gathered.append(call)
+        for (terms, forms), (parts, tensors) in alike.items():
+            by_bytes = self._max_bytes // max([len(part.inputs) for part in parts])
+            most = max(1, min(by_bytes, _most_parts(offer, terms, forms)))
+            for start in range(0, len(parts), most):
+                gathered.append(
+                    self._pack(forms, parts[start : start + most], tensors[start : start + most])
+                )
+        return gathered
+
+    def _pack(self, forms: packs.Forms, parts: list[Call], tensors: list[Any]) -> Call:
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        terms, inputs = first.terms.varied(parts=len(parts)), packs.encode(forms, tensors)
+        pack = Pack("pack", f"{first.id}.pack", terms, inputs, parts=parts)
+        self.open[pack] = None
+        return pack
+
+
+def _most_parts(offer: Offer, terms: Terms, forms: packs.Forms) -> int:
+    """How many such calls fit one batch; 0 unless the workers take them in packs."""
+    try:
+        name = choose(offer.signatures, terms.options.signature)
+    except Malformed:
+        return 0
+    specs, (input_name, _, shape) = offer.signatures[name].inputs, forms[0]
+    spec = specs.get(input_name) or max(
+        specs.values(), key=lambda s: len(s.shape or ()), default=None
+    )
+    if name not in offer.packing or not (spec and spec.shape):
+        return 0
+    rows = shape[0] if len(shape) == len(spec.shape) else 1
+    return rows and offer.max_batch_size // rows
+
+
+def _for_part(error: TensorqError, request_id: str) -> TensorqError:
+    own = copy.copy(error)
+    own.request_id = request_id
+    return own
