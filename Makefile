@@ -25,7 +25,7 @@ lint: .venv/dev
 chaos: .venv/dev redis
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: .venv/bench redis
+bench: .venv/bench released redis
 	$(BIN)/python -m benchmarks $(ARGS)
 
 setup: released

@@ -6,10 +6,12 @@ import platform
 
 import redis
 
-from . import bulk, large_model, overhead, peers, servers
+from . import bulk, large_model, overhead, peers, redis_load, servers
 
 PARTS = {
     "peers": peers.compare,
+    "redis": redis_load.against_released,
+    "cluster": redis_load.cluster_share,
     "mobilenet": large_model.against_bare,
     "busy": overhead.busy_share,
     "scaling": overhead.scaling,

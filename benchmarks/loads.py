@@ -30,6 +30,19 @@ class Run:
     def p50(self):
         return float(np.median(np.subtract(self.answered, self.sent)))
 
+    @property
+    def p99(self):
+        return float(np.percentile(np.subtract(self.answered, self.sent), 99))
+
+    @classmethod
+    def of_mosec(cls, sent, done):
+        """`done[i]` is when request `i` was answered, and the whole reply."""
+        answered, replies = zip(*(done[index] for index in range(len(sent))), strict=True)
+        if not all(reply.startswith(b"HTTP/1.1 200") for reply in replies):
+            raise ConnectionError("Mosec answered with an error")
+        bodies = [np.frombuffer(reply.partition(b"\r\n\r\n")[2], np.float32) for reply in replies]
+        return cls(sent, answered, bodies)
+
 
 def _until(seconds, inputs, sent):
     deadline = perf_counter() + seconds
@@ -75,11 +88,32 @@ def tensorq_tasks(url, model, inputs, in_flight, seconds):
     return Run(sent, *zip(*(done[index] for index in range(len(sent))), strict=True))
 
 
+def mosec_requests(inputs):
+    bodies = [item.encode() if isinstance(item, str) else item.tobytes() for item in inputs]
+    head = b"POST /inference HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+    return [head % len(body) + body for body in bodies]
+
+
+def mosec_connections(port, count, poll):
+    connections = [socket.create_connection(("127.0.0.1", port), 60) for _ in range(count)]
+    for connection in connections:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        poll.register(connection, select.EPOLLIN)
+    return connections
+
+
+def mosec_reply(connection):
+    reply = connection.recv(65536)
+    while not reply.partition(b"\r\n\r\n")[2]:
+        reply += connection.recv(65536)
+    return reply
+
+
 def mosec(port, inputs, in_flight, seconds):
-    """Raw keep-alive sockets, with the requests packed beforehand."""
-    head = f"POST /inference HTTP/1.1\r\nHost: x\r\nContent-Length: {inputs[0].nbytes}\r\n\r\n"
+    """Raw keep-alive sockets, with the requests encoded beforehand."""
     sent, done, poll, open_ = [], {}, select.epoll(), {}
-    requests = enumerate(_until(seconds, [head.encode() + x.tobytes() for x in inputs], sent))
+    requests = enumerate(_until(seconds, mosec_requests(inputs), sent))
 
     def send_next(connection):
         index, request = next(requests, (None, None))
@@ -90,12 +124,7 @@ def mosec(port, inputs, in_flight, seconds):
             open_[connection.fileno()] = (connection, index)
             connection.sendall(request)
 
-    connections = [socket.create_connection(("127.0.0.1", port), 60) for _ in range(in_flight)]
-    for connection in connections:
-        connection.settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        poll.register(connection, select.EPOLLIN)
-    for connection in connections:
+    for connection in mosec_connections(port, in_flight, poll):
         send_next(connection)
     while open_:
         events = poll.poll(60)
@@ -103,16 +132,10 @@ def mosec(port, inputs, in_flight, seconds):
             raise TimeoutError("Mosec stopped answering")
         for descriptor, _ in events:
             connection, index = open_[descriptor]
-            reply = connection.recv(65536)
-            while not reply.partition(b"\r\n\r\n")[2]:
-                reply += connection.recv(65536)
+            reply = mosec_reply(connection)
             done[index] = (perf_counter(), reply)
             send_next(connection)
-    answered, replies = zip(*(done[index] for index in range(len(sent))), strict=True)
-    if not all(reply.startswith(b"HTTP/1.1 200") for reply in replies):
-        raise ConnectionError("Mosec answered with an error")
-    bodies = [np.frombuffer(reply.partition(b"\r\n\r\n")[2], np.float32) for reply in replies]
-    return Run(sent, answered, bodies)
+    return Run.of_mosec(sent, done)
 
 
 def rq(url, name, inputs, in_flight, seconds):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path(__file__).parents[1] / ".tools" / "bench"
+WORDS = [f"word{number}" for number in range(5000)]
 
 
 @dataclass
@@ -28,7 +29,11 @@ class Workload:
 
     @cached_property
     def inputs(self):
-        return np.random.default_rng(0).random((self.pool, *self.shape), np.float32)
+        random = np.random.default_rng(0)
+        if self.shape:
+            return random.random((self.pool, *self.shape), np.float32)
+        texts = [" ".join(random.choice(WORDS, random.integers(3, 13))) for _ in range(self.pool)]
+        return np.array(texts, object)
 
     def check(self, answers):
         """`answers[i]` is for input `i % pool`."""
@@ -39,17 +44,18 @@ class Workload:
 
 MLP = Workload("mlp", (64,), batch=128, pool=4099)
 LENET = Workload("lenet", (28, 28, 1), batch=64, pool=1031)
+TEXT = Workload("text", (), batch=128, pool=4099)  # 3 to 12 words.
 MOBILENET = Workload("mobilenet", (224, 224, 3), batch=8, pool=67)
-WORKLOADS = {each.name: each for each in (MLP, LENET, MOBILENET)}
+WORKLOADS = {each.name: each for each in (MLP, LENET, TEXT, MOBILENET)}
 
 
-def load_bare(path, xla=False):
+def load_bare(path):
     """The model as a function of one array, traced once. The peers call it this way too."""
     import tensorflow as tf
 
     loaded = tf.saved_model.load(str(path))
     (spec,) = loaded.signatures["serving_default"].structured_input_signature[1].values()
-    function = tf.function(lambda x: tf.nest.flatten(loaded.serve(x))[0], jit_compile=xla or None)
+    function = tf.function(lambda x: tf.nest.flatten(loaded.serve(x))[0])
     call = function.get_concrete_function(spec)
     return lambda rows: call(tf.constant(rows)).numpy()
 
@@ -65,6 +71,14 @@ def _build(workload):
     if workload.name == "mlp":
         dense = [keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)]
         return keras.Sequential([keras.Input(workload.shape), *dense])
+    if workload.name == "text":
+        layers = [
+            keras.layers.TextVectorization(vocabulary=WORDS, output_sequence_length=12),
+            keras.layers.Embedding(len(WORDS) + 2, 32),
+            keras.layers.GlobalAveragePooling1D(),
+            keras.layers.Dense(4),
+        ]
+        return keras.Sequential([keras.Input((), dtype="string"), *layers])
     model = keras.applications.MobileNetV2(weights=None, classifier_activation=None)
     # Untrained, its activations vanish and all answers are alike. One pass sets its statistics.
     for layer in model.layers:

@@ -16,7 +16,7 @@ from . import loads, servers
 from .report import ratio, row
 
 
-def _load(url, in_flight, seconds, width=64):
+def load(url, in_flight, seconds, width=64):
     inputs = np.random.default_rng(0).random((min(4099, 2**24 // width), width), np.float32)
     run = loads.tensorq_threads(url, "simulated", inputs, in_flight, seconds)
     np.testing.assert_array_equal(
@@ -35,7 +35,7 @@ def busy_share(rounds):
     with servers.redis() as url, servers.simulated(url, 64, 0.005, 0.0001) as worker:
         shares = []
         for _ in range(rounds):
-            _load(url, 256, 3)
+            load(url, 256, 3)
             shares.append(worker.busy_share())
     row(
         "simulated accelerator: busy share",
@@ -51,7 +51,7 @@ def scaling(rounds):
         for url in (one, *[eight] * 8):
             stack.enter_context(servers.simulated(url, *slow))
         pairs = [
-            (_steady_rate(_load(eight, 8 * 256, 4)), 8 * _steady_rate(_load(one, 256, 4)))
+            (_steady_rate(load(eight, 8 * 256, 4)), 8 * _steady_rate(load(one, 256, 4)))
             for _ in range(min(rounds, 3))
         ]
     ratio("simulated accelerator: 8 workers / 8 x one", *zip(*pairs, strict=True))
@@ -64,7 +64,7 @@ def costs(rounds):
 
         def measure(width, in_flight):
             before = servers.cpu_us(parts)
-            count = len(_load(url, in_flight, 2, width).answers)
+            count = len(load(url, in_flight, 2, width).answers)
             return (servers.cpu_us(parts) - before) / count
 
         medians = np.median(
@@ -90,7 +90,7 @@ def durability(rounds):
             redis.from_url(urls[name]).config_set("appendonly", enabled, "appendfsync", fsync)
             stack.enter_context(servers.simulated(urls[name], 128, 0, 0))
         rates = [
-            {n: _load(url, 256, 1.5).rate for n, url in urls.items()} for _ in range(min(rounds, 5))
+            {n: load(url, 256, 1.5).rate for n, url in urls.items()} for _ in range(min(rounds, 5))
         ]
     for name in ("everysec", "always"):
         ratio(

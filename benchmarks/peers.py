@@ -1,4 +1,4 @@
-"""tensorq, Mosec, RQ and the bare model, taking turns on one machine."""
+"""tensorq, Mosec, RQ and the bare model, taking turns on one machine. None is compiled by XLA."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -7,84 +7,70 @@ from statistics import median
 
 import psutil
 
-from . import loads, servers
-from .models import LENET, MLP
+from . import arrivals, loads, servers
+from .models import LENET, MLP, TEXT
 from .report import FOLDER, ratio, row
 
 IN_FLIGHT = 256
 CURVE = (1, 4, 16, 64, 256)
-# tensorq compiles LeNet's full batches unasked, so both are also compared on the same kernels.
-UNCOMPILED = {
-    "tensorq, no XLA": ("--no-xla",),
-    "tensorq, no XLA, 2 steps of 1 thread": ("--no-xla", "--concurrency", 2, "--threads", 1),
-}
-COMPILED_MOSEC = "Mosec, XLA"
+OURS = ("tensorq", "tensorq, asyncio")
 
 
-def compare(rounds):
-    curves = {workload.name: _compare(workload, rounds) for workload in (MLP, LENET)}
-    _plot(curves)
+def compare(rounds, workloads=(MLP, LENET, TEXT)):
+    _plot({workload.name: _compare(workload, rounds) for workload in workloads})
 
 
 def _compare(workload, rounds):
     name, inputs = workload.name, workload.inputs
     with ExitStack() as stack:
         url = stack.enter_context(servers.redis())
-        worker = stack.enter_context(servers.tensorq(url, workload))
+        worker = stack.enter_context(servers.tensorq(url, workload, "--no-xla"))
         bare = stack.enter_context(servers.bare(workload))
         port = stack.enter_context(servers.mosec(workload))
-        rq_url = stack.enter_context(servers.redis())
-        stack.enter_context(servers.rq(rq_url, workload))
         systems = {
             "tensorq": partial(loads.tensorq_threads, url, name, inputs),
-            "Mosec": partial(loads.mosec, port, inputs),
             "tensorq, asyncio": partial(loads.tensorq_tasks, url, name, inputs),
-            "RQ": partial(loads.rq, rq_url, name, inputs),
+            "Mosec": partial(loads.mosec, port, inputs),
         }
-        if workload is LENET:
-            systems |= _on_other_kernels(stack, workload)
         parts = (psutil.Process(), servers.redis_process(url), worker)
-        runs, bare_runs, costs = defaultdict(list), [], []
-        for turn in range(2 * rounds + 1):
-            (bare_rate, _, bare_cpu), (_, bare_p50, _) = bare(workload.batch, 1), bare(1, 0.3)
-            bare_runs.append((bare_rate, bare_p50))
-            # The first loaded run of a turn is slower, so the two main rivals take turns at it.
-            order = [*(("Mosec", "tensorq") if turn % 2 else ()), *systems]
-            for in_flight in CURVE if turn < 3 else (1, IN_FLIGHT):
-                for system in dict.fromkeys(order):
-                    if system != "RQ" or turn < 3:
-                        before = servers.cpu_us(parts)
-                        run = systems[system](in_flight, 1.5 if in_flight == IN_FLIGHT else 0.5)
-                        if (system, in_flight) == ("tensorq", IN_FLIGHT):
-                            each = (servers.cpu_us(parts) - before) / len(run.answers)
-                            costs.append((*each, bare_cpu * 1e6, each.sum() * run.rate / 1e6))
-                        workload.check(run.answers)
-                        runs[system, in_flight].append((run.rate, run.p50))
+        runs, costs = defaultdict(list), defaultdict(list)
+        for turn in range(rounds):
+            (bare_rate, _, bare_cpu), (_, bare_p50, _) = bare(workload.batch, 0.7), bare(1, 0.2)
+            runs["bare model", IN_FLIGHT].append((bare_rate, None))
+            runs["bare model", 1].append((None, bare_p50))
+            # The first loaded run of a turn is slower, so the systems take turns at it.
+            order = (list(systems) * 2)[turn % len(systems) :][: len(systems)]
+            for in_flight in CURVE if turn == 0 else (1, IN_FLIGHT):
+                for system in order:
+                    before = servers.cpu_us(parts)
+                    run = systems[system](in_flight, 1.5 if in_flight == IN_FLIGHT else 0.4)
+                    each = (servers.cpu_us(parts) - before) / len(run.answers)
+                    if in_flight == IN_FLIGHT:
+                        costs[system].append((*each, bare_cpu * 1e6, each.sum() * run.rate / 1e6))
+                    workload.check(run.answers)
+                    runs[system, in_flight].append((run.rate, run.p50))
         extra = worker.memory_info().rss - bare.process.memory_info().rss
+        if workload is MLP:
+            top = median(rate for rate, _ in runs["Mosec", IN_FLIGHT])
+            _random_arrivals(workload, url, port, top / 2, rounds)
+            _rq(workload, runs)
 
     rates, lone = (
-        {system: [run[column] for run in runs[system, count]] for system in systems}
+        {system: [run[column] for run in of] for (system, n), of in runs.items() if n == count}
         for column, count in ((0, IN_FLIGHT), (1, 1))
     )
-    rates["bare model"], lone["bare model"] = zip(*bare_runs, strict=True)
     for system in rates:
+        alone = f"alone {median(lone[system]) * 1e3:.2f} ms"
+        row(f"{name}: {system}", f"{median(rates[system]):,.0f}/s", alone)
+    for system in OURS:
+        ratio(f"{name}: {system} / Mosec, throughput", rates[system], rates["Mosec"])
+        ratio(f"{name}: {system} / Mosec, lone p50", lone[system], lone["Mosec"])
+        client, server, in_worker, model, cores = map(median, zip(*costs[system], strict=True))
         row(
-            f"{name}: {system}",
-            f"{median(rates[system]):,.0f}/s",
-            f"alone {median(lone[system]) * 1e3:.2f} ms",
+            f"{name}: {system}, CPU us a request",
+            *(f"client {client:.0f}", f"Redis {server:.1f}", f"worker {in_worker:.0f}"),
+            *(f"bare model {model:.0f}", f"{cores:.2f} cores busy"),
         )
-    pairs = [(system, "Mosec") for system in systems if system.startswith("tensorq")]
-    for ours, theirs in (*pairs, ("tensorq", COMPILED_MOSEC)):
-        if theirs in rates:
-            ratio(f"{name}: {ours} / {theirs}, throughput", rates[ours], rates[theirs])
-    ratio(f"{name}: tensorq / Mosec, lone p50", lone["tensorq"], lone["Mosec"])
-    ratio(f"{name}: Mosec / bare model", rates["Mosec"], rates["bare model"])
-    client, server, in_worker, model, cores = map(median, zip(*costs, strict=True))
-    row(
-        f"{name}: CPU us a request",
-        *(f"client {client:.0f}", f"Redis {server:.0f}", f"worker {in_worker:.0f}"),
-        *(f"bare model {model:.0f}", f"{cores:.2f} cores busy"),
-    )
     row(f"{name}: worker's memory above the bare model's", f"{extra / 2**20:.0f} MiB")
     return {
         system: [tuple(map(median, zip(*runs[system, count], strict=True))) for count in CURVE]
@@ -92,21 +78,36 @@ def _compare(workload, rounds):
     }
 
 
-def _on_other_kernels(stack, workload):
-    port = stack.enter_context(servers.mosec(workload, xla=True))
-    systems = {COMPILED_MOSEC: partial(loads.mosec, port, workload.inputs)}
-    for system, flags in UNCOMPILED.items():
-        url = stack.enter_context(servers.redis())
-        stack.enter_context(servers.tensorq(url, workload, *flags))
-        systems[system] = partial(loads.tensorq_threads, url, workload.name, workload.inputs)
-    return systems
+def _random_arrivals(workload, url, port, rate, rounds):
+    def p99(run):
+        workload.check(run.answers)
+        return run.p99
+
+    ours, theirs = [], []
+    for seed in range(rounds):
+        offsets = arrivals.poisson(rate, 2, seed)
+        ours.append(p99(arrivals.tensorq_tasks(url, workload.name, workload.inputs, offsets)))
+        theirs.append(p99(arrivals.mosec(port, workload.inputs, offsets)))
+    what = f"{workload.name}: p99 at {rate:,.0f} Poisson arrivals a second"
+    row(what, f"tensorq {median(ours) * 1e3:.1f} ms", f"Mosec {median(theirs) * 1e3:.1f} ms")
+    ratio(f"{what}, tensorq / Mosec", ours, theirs)
+
+
+def _rq(workload, runs):
+    with servers.redis() as url, servers.rq(url, workload):
+        for in_flight in (1, IN_FLIGHT) * 3:
+            run = loads.rq(url, workload.name, workload.inputs, in_flight, 0.5)
+            workload.check(run.answers)
+            runs["RQ", in_flight].append((run.rate, run.p50))
 
 
 def _plot(curves):
     from matplotlib.figure import Figure
 
-    figure = Figure((10, 4), layout="constrained")
-    for axes, (name, systems) in zip(figure.subplots(1, 2), curves.items(), strict=True):
+    figure = Figure((13, 4), layout="constrained")
+    for axes, (name, systems) in zip(
+        figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True
+    ):
         for system, points in systems.items():
             axes.loglog(
                 [rate for rate, _ in points], [p50 * 1e3 for _, p50 in points], "o-", label=system

@@ -9,7 +9,7 @@ from .models import WORKLOADS, load_bare
 
 workload = WORKLOADS[sys.argv[1]]
 model = load_bare(workload.path)
-pool = np.random.default_rng(0).random((workload.batch, *workload.shape), np.float32)
+pool = workload.inputs
 for line in sys.stdin:
     rows, seconds = int(line.split()[0]), float(line.split()[1])
     model(pool[:rows])

@@ -1,4 +1,4 @@
-"""Mosec with raw bytes both ways, and a 2 ms wait. With XLA set, full batches are compiled."""
+"""Mosec with raw bytes both ways, and a 2 ms wait."""
 
 import os
 
@@ -13,10 +13,7 @@ WORKLOAD = WORKLOADS[os.environ["WORKLOAD"]]
 class Inference(Worker):
     def __init__(self):
         super().__init__()
-        self.model = self.full_model = load_bare(WORKLOAD.path)
-        if os.environ["XLA"]:
-            self.full_model = load_bare(WORKLOAD.path, xla=True)
-            self.full_model(WORKLOAD.inputs[: WORKLOAD.batch])
+        self.model = load_bare(WORKLOAD.path)
 
     def deserialize(self, data):
         return data
@@ -25,9 +22,11 @@ class Inference(Worker):
         return data
 
     def forward(self, data):
-        rows = np.frombuffer(b"".join(data), np.float32).reshape(len(data), *WORKLOAD.shape)
-        model = self.full_model if len(data) == WORKLOAD.batch else self.model
-        return [row.tobytes() for row in model(rows)]
+        if WORKLOAD.shape:
+            rows = np.frombuffer(b"".join(data), np.float32).reshape(len(data), *WORKLOAD.shape)
+        else:
+            rows = np.array(data, object)
+        return [row.tobytes() for row in self.model(rows)]
 
 
 if __name__ == "__main__":

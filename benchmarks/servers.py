@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,11 +20,21 @@ from . import loads
 QUIET = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
+RELEASED = Path(__file__).parents[1] / ".tools/released"
+
+
+def place(is_released, **env):
+    """Where a process runs, and with what: this checkout's code, or the first release's."""
+    if is_released:
+        return {"env": QUIET | env | {"PYTHONPATH": str(RELEASED / "site")}, "cwd": RELEASED}
+    return {"env": QUIET | env}
+
+
 @contextmanager
-def running(*arguments, env=None, **pipes):
+def running(*arguments, env=None, is_released=False, **pipes):
     pipes = {"stderr": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, **pipes}
     command = [sys.executable, "-m", *map(str, arguments)]
-    process = psutil.Popen(command, env=QUIET | (env or {}), text=True, **pipes)
+    process = psutil.Popen(command, text=True, **place(is_released, **env or {}), **pipes)
     try:
         yield process
     finally:
@@ -77,9 +88,9 @@ def bulk_worker(url):
 
 
 @contextmanager
-def simulated(url, batch, fixed, per_row):
+def simulated(url, batch, fixed, per_row, is_released=False):
     arguments = ("benchmarks.serve_simulated", url, batch, fixed, per_row)
-    with _until_ready(*arguments, stdout=subprocess.PIPE) as process:
+    with _until_ready(*arguments, is_released=is_released, stdout=subprocess.PIPE) as process:
 
         def busy_share():
             process.send_signal(signal.SIGUSR1)
@@ -90,11 +101,11 @@ def simulated(url, batch, fixed, per_row):
 
 
 @contextmanager
-def mosec(workload, xla=False):
+def mosec(workload):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ("--address", "127.0.0.1", "--port", port, "--timeout", 60_000, "--log-level", "error")
-    env = {"WORKLOAD": workload.name, "XLA": "1" if xla else ""}
+    env = {"WORKLOAD": workload.name}
     with running("benchmarks.serve_mosec", *flags, env=env):
         loads.wait_for(lambda: loads.mosec(port, workload.inputs, 1, 0.1))
         yield port

@@ -1,0 +1,81 @@
+"""What requests cost Redis: against the first release, at saturation, and over a cluster."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+from statistics import median
+
+import numpy as np
+from redis import from_url
+
+from tests.support.servers import cluster
+
+from . import servers
+from .overhead import load
+from .report import ratio, row
+
+CASES = {
+    "small": (64, 256),
+    "600 kB": (150_000, 32),
+}  # Floats in a request, and requests in flight.
+
+# Both releases run this, each on its own code. It prints how many requests it made.
+_LOAD = """
+import sys, time, numpy as np, tensorq
+url, how, width, in_flight = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+inputs, count, began = np.random.default_rng(0).random((67, width), np.float32), 0, time.monotonic()
+def items():
+    while time.monotonic() - began < 2:
+        yield from inputs
+with tensorq.Client(url) as client:
+    if how == "map":
+        results = client.map("simulated", items(), max_in_flight=in_flight)
+    else:
+        results = [client.submit("simulated", item, result_ttl=10) for item in items()]
+    for result in results:
+        assert (result if how == "map" else result.result())["y"] == inputs[count % 67, 0] + 1
+        count += 1
+print(count, time.monotonic() - began)
+"""
+
+
+def _measure(url, is_released, how, width, in_flight):
+    """Redis's CPU microseconds for a request, and requests a second."""
+    process, where = servers.redis_process(url), servers.place(is_released)
+    before = servers.cpu_us([process])
+    command = [sys.executable, "-c", _LOAD, url, how, str(width), str(in_flight)]
+    count, seconds = map(float, subprocess.check_output(command, **where).split())
+    return (servers.cpu_us([process]) - before)[0] / count, count / seconds
+
+
+def against_released(rounds):
+    with ExitStack() as stack:
+        urls = {released: stack.enter_context(servers.redis()) for released in (False, True)}
+        for released, url in urls.items():
+            stack.enter_context(servers.simulated(url, 128, 0, 0, released))
+
+        def turns(*case):
+            rows = [[_measure(u, r, *case) for r, u in urls.items()] for _ in range(min(rounds, 5))]
+            return np.array(rows).T  # By figure, then by release, then by round.
+
+        for name, case in CASES.items():
+            (now, before), _ = turns("map", *case)
+            row(f"Redis CPU us, {name} request", f"{median(now):.1f}", f"was {median(before):.1f}")
+            ratio(f"Redis CPU, {name} request / first release", now, before)
+        _, (now, before) = turns("submit", 64, 1)
+        ratio("a loop of submits, a second / first release", now, before)
+
+
+def cluster_share(rounds):
+    def moved(node):
+        stats = from_url(node.url).info("stats")
+        return stats["total_net_input_bytes"] + stats["total_net_output_bytes"]
+
+    with cluster() as nodes, servers.simulated(nodes.url, 128, 0, 0):
+        shares = []
+        for _ in range(min(rounds, 3)):
+            before = np.array(list(map(moved, nodes.nodes)))
+            load(nodes.url, 32, 2, width=150_000)
+            each = list(map(moved, nodes.nodes)) - before
+            shares.append(each.max() / each.sum())
+    row("three nodes, 600 kB requests: the busiest's share of bytes", f"{median(shares):.1%}")
