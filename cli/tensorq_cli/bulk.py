@@ -1,21 +1,23 @@
-"""`bulk run`, `bulk worker`, `bulk status` and `bulk cancel`."""
+"""`bulk run`, `bulk worker`, `bulk status`, `bulk cancel` and `bulk export`."""
 
 import os
-import re
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import asdict
+from itertools import islice
 from typing import Annotated, Any
 
 import typer
 from rich.progress import TextColumn
 
-from tensorq import BulkJob, BulkStatus, Client
+from tensorq import BulkJob, BulkStatus
+from tensorq_broker.errors import brief, printable
+from tensorq_broker.locations import shown
 from tensorq_broker.queue.bulk_store import BulkStore
-from tensorq_worker.config.settings import Settings
+from tensorq_worker.config.settings import Settings, parse_duration
 from tensorq_worker.telemetry import log
 
 from .options import AsJson, Connection, Model, with_connection, with_settings
@@ -23,6 +25,8 @@ from .output import console, print_json, progress, say, table
 
 EXIT_BAD_ROWS = 3
 _STOP_SECONDS = 20
+_SHOWN_CAUSES = 10
+_STOPPED = "its process is gone; run the same command to resume"
 
 _RqUrl = Annotated[
     str | None, typer.Option(help="RQ's own Redis, which a cluster needs. Else TENSORQ_RQ_URL.")
@@ -32,12 +36,14 @@ _RqUrl = Annotated[
 @with_connection
 def run(
     model: Model,
-    source: Annotated[str, typer.Argument(metavar="IN", help="One file, local or a URL.")],
+    source: Annotated[
+        str, typer.Argument(metavar="IN", help="A file, a folder or a glob; local or a URL.")
+    ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A folder for Parquet parts.")],
     columns: Annotated[
         str | None, typer.Option(metavar="A,B", help="What feeds a single input; else all.")
     ] = None,
-    key: Annotated[str | None, typer.Option(help="A column to carry through.")] = None,
+    key: Annotated[list[str] | None, typer.Option(help="A column to carry to the output.")] = None,
     signature: Annotated[str | None, typer.Option(help="Else the model's default.")] = None,
     outputs: Annotated[
         str | None, typer.Option(metavar="A,B", help="The outputs to keep; else all.")
@@ -48,6 +54,41 @@ def run(
     decimal: Annotated[
         str | None, typer.Option(metavar=".|,", help="A CSV file's decimal mark, if unclear.")
     ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(help="What parts a CSV file's columns, if unclear; \\t is a tab.")
+    ] = None,
+    quotes: Annotated[
+        bool | None, typer.Option(help="Whether quotes enclose a CSV file's cells, if unclear.")
+    ] = None,
+    count_empty_rows: Annotated[
+        bool, typer.Option("--count-empty-rows", help="Give a CSV file's empty rows a row each.")
+    ] = False,
+    files: Annotated[
+        bool, typer.Option("--files", help="Each file is a row, with the columns path and bytes.")
+    ] = False,
+    mapped: Annotated[
+        list[str] | None,
+        typer.Option("--map", metavar="INPUT=A,B", help="Feed an input from these columns."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Carry it along; may be repeated.")
+    ] = None,
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[COLUMN=]VALUE", help="What an empty cell stands for, such as nan."),
+    ] = None,
+    flat: Annotated[
+        bool, typer.Option("--flat", help="Write (n, 1) outputs as plain values, text as strings.")
+    ] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Score the job's failed rows again.")
+    ] = False,
+    version: Annotated[
+        str | None, typer.Option(help="Hold the job to one version: a number or a label.")
+    ] = None,
+    model_timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to wait for the model's first worker.")
+    ] = "60s",
     local: Annotated[bool, typer.Option("--local", help="Run here, with no bulk worker.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id and leave.")] = False,
     rq_url: _RqUrl = None,
@@ -58,30 +99,53 @@ def run(
     """Score a data set, or resume. Exits with 3 if it is done but some rows have an error."""
     if local and detach:
         raise typer.BadParameter("--local runs in this process, so it cannot be detached")
+    if key and len(key) > 1:
+        _warn(f"--key is given {len(key)} times, and only {key[-1]!r} counts; --keep carries more")
+    seconds = parse_duration(model_timeout, "--model-timeout")
+    feeds = {name: text.split(",") for name, text in _pairs("--map", mapped).items()}
+    blanks = _pairs("--missing", [text if "=" in text else f"*={text}" for text in missing or ()])
+    log.configure("text", sys.stderr)
     with connection.client() as client, connection.link() as link:
+        if model not in client.models():
+            _warn(f"no worker has loaded {model} yet; waiting up to {model_timeout}")
         job = client.bulk(
             model,
             source,
             out,
             columns=columns.split(",") if columns else None,
-            key=key,
+            key=key[-1] if key else None,
             signature=signature,
             outputs=outputs.split(",") if outputs else None,
             header=header,
             decimal=decimal,
             local=local,
             rq_url=rq_url,
+            files=files,
+            map=feeds,
+            keep=keep,
+            missing=blanks,
+            flat=flat,
+            retry_failed=retry_failed,
+            version=version,
+            delimiter="\t" if delimiter == "\\t" else delimiter,
+            quotes=quotes,
+            count_empty_rows=count_empty_rows,
+            model_timeout=seconds,
         )
         if job.status().state == "running":
-            for notice in _notices(
-                client, model, None if local else BulkStore(link, connection.namespace)
-            ):
-                print(notice, file=sys.stderr)
+            if not local and BulkStore(link, connection.namespace).needs_worker(job.id):
+                _warn(
+                    "no bulk worker is running, or none that is new enough for this job; "
+                    "start `tensorq bulk worker`, or pass --local"
+                )
+            if not client.status(model).workers:
+                _warn(f"no worker is serving {model}; the job waits for one")
         if detach:
             print_json(job.status()) if as_json else say(job.id)
             return
         status = _follow(job)
-    print_json(status) if as_json else say(_summary(status))
+        causes = job.causes()
+    print_json({**asdict(status), "causes": causes}) if as_json else _print_summary(status, causes)
     raise typer.Exit(1 if status.state != "done" else EXIT_BAD_ROWS if status.rows_failed else 0)
 
 
@@ -89,8 +153,7 @@ def run(
 @with_settings(["log_format"])
 def worker(rq_url: _RqUrl = None, *, given: dict[str, Any], connection: Connection) -> None:
     """Run chunks of bulk jobs, until SIGTERM. It needs no TensorFlow."""
-    from tensorq._bulk.job import open_queue
-    from tensorq._bulk.worker import work
+    from tensorq import bulk
 
     log.configure(Settings(**given).log_format, sys.stderr)
     stops: list[int] = []
@@ -98,13 +161,7 @@ def worker(rq_url: _RqUrl = None, *, given: dict[str, Any], connection: Connecti
         signal.signal(number, lambda number, _: stops.append(number))
     threading.Thread(target=_exit_if_slow_to_stop, args=(stops,), daemon=True).start()
     with connection.client() as client:
-        session = client._session
-        queue = open_queue(session, rq_url)
-        session.ask(lambda inspector: inspector.models())
-        log.info("ready", redis=session.address, namespace=session.namespace)
-        work(
-            session, queue, lambda: bool(stops), lambda job, n: log.info("chunk", job=job, index=n)
-        )
+        bulk.work(client, lambda: bool(stops), rq_url=rq_url)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     log.info("stopped")
@@ -122,7 +179,7 @@ def status(
     """Show bulk jobs. They are listed for a week after they end."""
     with connection.client() as client, connection.link() as link:
         ids = [job] if job else BulkStore(link, connection.namespace).jobs()
-        found = [_attach(client, each).status() for each in ids]
+        found = [client.attach_bulk(each).status() for each in ids]
     if as_json:
         print_json({"jobs": found})
     elif found:
@@ -134,7 +191,7 @@ def status(
                 f"{s.rows_done:,}/{s.rows:,}",
                 f"{s.rows_failed:,}",
                 s.out,
-                s.message,
+                _STOPPED if s.state == "stopped" else s.message or s.note,
             )
             for s in found
         )
@@ -152,25 +209,37 @@ def cancel(
 ) -> None:
     """Stop a job. Its parts stay, and `bulk run` resumes it."""
     with connection.client() as client:
-        attached = _attach(client, job)
+        attached = client.attach_bulk(job)
         attached.cancel()
-        print_json(attached.status()) if as_json else say(_summary(attached.status()))
+        print_json(attached.status()) if as_json else _print_summary(attached.status(), {})
 
 
-COMMANDS = (run, worker, status, cancel)
+def export(
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A finished job's output.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .csv, .jsonl or .parquet file.")],
+) -> None:
+    """Write a job's output as one file, in row order."""
+    from tensorq import bulk
+
+    say(f"wrote {bulk.export(out, file):,} rows to {shown(file)}")
 
 
-def _attach(client: Client, job: str) -> BulkJob:
-    from tensorq._bulk.planning import job_id
-
-    return BulkJob(client._session, job if re.fullmatch(r"[0-9a-f]{12}", job) else job_id(job))
+COMMANDS = (run, worker, status, cancel, export)
 
 
-def _notices(client: Client, model: str, store: BulkStore | None) -> Iterator[str]:
-    if store and not store.has_worker():
-        yield "no bulk worker is running; start `tensorq bulk worker`, or pass --local"
-    if not client.status(model).workers:
-        yield f"no worker is serving {model}; the job waits for one"
+def _warn(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals) or name in pairs:
+            cause = "repeats an earlier one" if name in pairs else "must be NAME=VALUE"
+            raise typer.BadParameter(f"{flag} {brief(text)} {cause}")
+        pairs[name] = value
+    return pairs
 
 
 def _follow(job: BulkJob) -> BulkStatus:
@@ -196,12 +265,18 @@ def _follow(job: BulkJob) -> BulkStatus:
     return ended.result()
 
 
-def _summary(status: BulkStatus) -> str:
+def _print_summary(status: BulkStatus, causes: dict[str, int]) -> None:
     counts = f"{status.rows_done:,} of {status.rows:,} rows, {status.rows_failed:,} with an error"
     counts += " (see the error column)" if status.rows_failed else ""
-    return f"{status.state}: {counts}, in {status.out}" + (
-        f"; {status.message}" if status.message else ""
-    )
+    say(f"{status.state}: {counts}, in {status.out}" + (status.message and f"; {status.message}"))
+    for cause, count in islice(causes.items(), _SHOWN_CAUSES):
+        say(f"{count:>10,}  {cause[:300]}")
+    if others := sum(islice(causes.values(), _SHOWN_CAUSES, None)):
+        say(f"{others:>10,}  other causes")
+    if causes and status.state == "done":
+        say("to score these rows again, add --retry-failed; --missing may be added with it")
+    if status.note:
+        say(status.note)
 
 
 def _exit_if_slow_to_stop(stops: list[int]) -> None:

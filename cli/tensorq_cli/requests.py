@@ -1,6 +1,7 @@
 """`predict` and `show`: one request at a time."""
 
 import sys
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +11,11 @@ import typer
 from tensorq import UnknownRequest
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.wire import codec, json_codec
-from tensorq_broker.wire.signatures import format_shape
+from tensorq_broker.wire.signatures import choose, format_shape
 from tensorq_broker.wire.tensors import BARE, DTYPE_NAMES, Ragged, Tensor
 from tensorq_worker.config.settings import parse_duration
 
-from .input_files import read_inputs
+from .input_files import check_file, needs_signature, read_inputs, signature_named_in
 from .options import AsJson, Connection, Model, with_connection
 from .output import console, moment, print_json, table
 
@@ -24,24 +25,43 @@ _FIRST_VALUES = 6
 @with_connection
 def predict(
     model: Model,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The inputs: .npy, .npz or .json.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="The inputs: .npy, .npz, .json, .csv, or any file as bytes."
+        ),
+    ],
     signature: Annotated[str | None, typer.Option(help="Else the model's default.")] = None,
     outputs: Annotated[str | None, typer.Option(help="Comma-separated; else all.")] = None,
     timeout: Annotated[str, typer.Option(metavar="DURATION")] = "60s",
+    version: Annotated[str | None, typer.Option(help="A number or a label.")] = None,
     *,
     connection: Connection,
 ) -> None:
     """Send one request, and print its outputs as JSON."""
-    seconds, tensors = parse_duration(timeout, "--timeout"), read_inputs(file)
+    seconds = parse_duration(timeout, "--timeout")
+    check_file(file)
+    signature = signature or signature_named_in(file)
     with connection.client() as client:
         if not client.status(model).workers:
             print(f"no worker is serving {model}; waiting up to {timeout}", file=sys.stderr)
+        deadline = time.monotonic() + seconds
+        while (
+            needs_signature(file) and model not in client.models() and time.monotonic() < deadline
+        ):
+            time.sleep(0.2)
+        described = None
+        if needs_signature(file) or model in client.models():
+            signatures = client.describe(model, version=version)
+            described = signatures[choose(signatures, signature)]
+        tensors = read_inputs(file, described)
         result = client.predict(
             model,
             tensors.get(BARE, tensors),
             signature=signature,
             outputs=outputs.split(",") if outputs else None,
             timeout=seconds,
+            version=version,
         )
     print(json_codec.encode(result, strict=True))
 

@@ -1,16 +1,21 @@
 """A bulk job, as its caller sees it."""
 
 import os
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tensorq_broker.errors import Malformed, Refused, Unavailable
 from tensorq_broker.locations import shown
 from tensorq_broker.queue.bulk_store import BulkState
 
 from ._base import BaseClient
 from ._connection.session import Session
-from ._errors import WaitTimeout
+from ._errors import BrokerUnavailable, InvalidInput, WaitTimeout
+
+Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,8 @@ class BulkStatus:
     rows: int
     rows_done: int  # Those in finished parts, with or without an error.
     rows_failed: int
-    message: str  # Why the job failed.
+    message: str  # Why the job failed, or the last trouble of one that is still running.
+    note: str = ""  # Which empty rows of a CSV file were passed over.
 
 
 class BulkJob:
@@ -36,9 +42,18 @@ class BulkJob:
         from ._bulk import job
 
         found, plan = job.find(self._session, self.id)
-        done = sum(plan.chunks[index].rows for index in found.failed_rows)
-        about = self.id, plan.model, shown(plan.source), shown(plan.out), found.state
-        return BulkStatus(*about, plan.rows, done, sum(found.failed_rows.values()), found.message)
+        return BulkStatus(
+            id=self.id,
+            model=plan.model,
+            source=shown(plan.source),
+            out=shown(plan.out),
+            state=found.state,
+            rows=plan.rows,
+            rows_done=sum(plan.chunks[index].rows for index in found.failed_rows),
+            rows_failed=sum(found.failed_rows.values()),
+            message=found.message,
+            note=found.note,
+        )
 
     def wait(self, timeout: float | None = None) -> BulkStatus:
         """Wait until the job is no longer running. A local job runs inside this call."""
@@ -66,18 +81,26 @@ class BulkJob:
         job.cancel(self._session, self.id)
         return self.status().state == "cancelled"
 
+    def causes(self) -> dict[str, int]:
+        """Why rows failed, with the number of rows for each cause. It reads the job's output."""
+        from ._bulk import causes, job, parts
+
+        found, plan = job.find(self._session, self.id)
+        chunks = sorted(index for index, failed in found.failed_rows.items() if failed)
+        return causes.count_causes(parts.Parts(plan.out), chunks)
+
     def __repr__(self) -> str:
         return f"<BulkJob {self.id}>"
 
 
 class BulkCalls(BaseClient):
-    """The part of `Client` that begins bulk jobs."""
+    """The part of `Client` that begins and finds bulk jobs. It needs the `bulk` extra."""
 
     def bulk(
         self,
         model: str,
-        source: str | os.PathLike[str],
-        out: str | os.PathLike[str],
+        source: Location,
+        out: Location,
         *,
         columns: Sequence[str] | None = None,
         key: str | None = None,
@@ -87,11 +110,68 @@ class BulkCalls(BaseClient):
         decimal: str | None = None,
         local: bool = False,
         rq_url: str | None = None,
+        files: bool = False,
+        map: Mapping[str, str | Sequence[str]] | None = None,
+        keep: Sequence[str] | None = None,
+        missing: float | str | Mapping[str, float | str] | None = None,
+        flat: bool = False,
+        retry_failed: bool = False,
+        version: int | str | None = None,
+        delimiter: str | None = None,
+        quotes: bool | None = None,
+        count_empty_rows: bool = False,
+        model_timeout: float | None = 60.0,
     ) -> BulkJob:
-        """Begin or resume scoring a file into a Parquet data set. Needs the `bulk` extra."""
-        from ._bulk.job import begin
-        from ._bulk.planning import Order
+        """Begin or resume scoring a file, a folder or a glob into a Parquet data set.
 
-        paths = os.fspath(source), os.fspath(out)
-        order = Order(model, *paths, columns, key, signature, outputs, header, decimal)
-        return BulkJob(self._session, begin(self._session, order, local, rq_url), local)
+        The arguments are the flags of `tensorq bulk run`. `missing` is one value, or a value for
+        each column, with `"*"` for all the others.
+        """
+        from ._bulk.job import begin
+        from ._bulk.order import Order
+
+        with sdk_errors():
+            order = Order(
+                model=model,
+                source=os.fspath(source),
+                out=os.fspath(out),
+                columns=columns,
+                key=key,
+                signature=signature,
+                outputs=outputs,
+                header=header,
+                decimal=decimal,
+                files=files,
+                map=map,
+                keep=keep,
+                missing=missing,
+                flat=flat,
+                retry_failed=retry_failed,
+                version=version,
+                delimiter=delimiter,
+                quotes=quotes,
+                count_empty_rows=count_empty_rows,
+                model_timeout=model_timeout,
+            )
+            return BulkJob(self._session, begin(self._session, order, local, rq_url), local)
+
+    def attach_bulk(self, job: Location) -> BulkJob:
+        """A job that any process began, by its id or its output folder. Does no I/O."""
+        from ._bulk.planning import job_id
+
+        name = os.fspath(job)
+        with sdk_errors():
+            return BulkJob(
+                self._session, name if re.fullmatch("[0-9a-f]{12}", name) else job_id(name)
+            )
+
+
+@contextmanager
+def sdk_errors() -> Iterator[None]:
+    """Raise the broker's errors as the SDK's."""
+    try:
+        yield
+    except Malformed as error:
+        raise InvalidInput(str(error)) from None
+    except (Unavailable, Refused) as error:
+        raise BrokerUnavailable(str(error)) from None

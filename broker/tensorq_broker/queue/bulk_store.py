@@ -1,23 +1,33 @@
-"""What Redis knows of bulk jobs. It is a view: the truth is the parts in their outputs."""
+"""The progress of bulk jobs. Redis has only a copy: the parts in a job's output are the truth."""
 
+from collections.abc import Mapping
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from ..transport.link import Link
 from ..transport.resp import Argument, as_dict
 from .keys import BulkKeys
+from .scripts import Script
 
-BulkState = Literal["running", "done", "failed", "cancelled"]
+BulkState = Literal["running", "stopped", "done", "failed", "cancelled"]
 
+PLAN_FORMATS = (1, 2)
 LEASE_SECONDS = 20
+_SILENCE_MS = 10_000  # A local job whose process says nothing for this long has stopped.
 _KEEP_SECONDS = 7 * 86_400
+
+_BEGIN, _END = Script("bulk_begin"), Script("bulk_end")
+_NOTE, _LEASE = Script("bulk_note"), Script("bulk_lease")
 
 
 class StoredJob(NamedTuple):
-    state: BulkState
+    state: BulkState  # Never "stopped", which `is_stopped` tells.
     plan: bytes
     is_queued: bool  # Bulk workers are to run it.
     message: str
+    note: str
     failed_rows: dict[int, int]  # For each chunk that is done.
+    seen_at: int | None
 
 
 class BulkStore:
@@ -27,16 +37,24 @@ class BulkStore:
         self._link = link
         self._keys = BulkKeys(namespace)
 
-    def begin(self, job: str, plan: str, failed_rows: dict[int, int]) -> None:
-        fields: list[Argument] = ["state", "running", "plan", plan]
+    def begin(
+        self,
+        job: str,
+        plan: str,
+        *,
+        plan_format: int,
+        retry: int,
+        note: str,
+        is_queued: bool,
+        failed_rows: Mapping[int, int],
+    ) -> None:
+        fields: list[Argument] = ["plan", plan, "retry", retry, "note", note]
+        fields += ("queued", 1) if is_queued else ()
         for chunk, failed in failed_rows.items():
             fields += (f"done:{chunk}", failed)
-        self._call("DEL", self._keys.job(job))
-        self._call("HSET", self._keys.job(job), *fields)
-        self._call("SADD", self._keys.jobs, job)
-
-    def mark_queued(self, job: str) -> None:
-        self._call("HSET", self._keys.job(job), "queued", 1)
+        self._link.run(_BEGIN, [self._keys.job(job)], fields)
+        for each in PLAN_FORMATS:
+            self._call("SADD" if each == plan_format else "SREM", _of(self._keys.jobs, each), job)
 
     def read(self, job: str) -> StoredJob | None:
         fields = as_dict(self._call("HGETALL", self._keys.job(job)))
@@ -47,25 +65,46 @@ class BulkStore:
             plan=fields["plan"],
             is_queued="queued" in fields,
             message=fields.get("message", b"").decode(errors="replace"),
+            note=fields.get("note", b"").decode(errors="replace"),
             failed_rows={int(n[5:]): int(v) for n, v in fields.items() if n.startswith("done:")},
+            seen_at=int(fields["seen_at"]) if "seen_at" in fields else None,
         )
 
     def is_running(self, job: str) -> bool:
         return bool(self._call("HGET", self._keys.job(job), "state") == b"running")
 
+    def is_stopped(self, job: str, found: StoredJob) -> bool:
+        """Whether it is an unfinished local job that no process is running."""
+        if found.state != "running" or found.is_queued:
+            return False
+        if found.seen_at is None:  # An earlier release runs it, and shows only by its lease.
+            return not self.is_leased(job, next(n for n in count() if n not in found.failed_rows))
+        seconds, _ = self._link.call(self._keys.job(job), "TIME")
+        return int(seconds) * 1000 - found.seen_at > _SILENCE_MS
+
     def jobs(self) -> list[str]:
-        listed = {job.decode() for job in self._call("SMEMBERS", self._keys.jobs)}
-        expired = {job for job in listed if not self._call("EXISTS", self._keys.job(job))}
-        if expired:
-            self._call("SREM", self._keys.jobs, *expired)
-        return sorted(listed - expired)
+        found = set()
+        for key in (_of(self._keys.jobs, each) for each in PLAN_FORMATS):
+            listed = {job.decode() for job in self._call("SMEMBERS", key)}
+            expired = {job for job in listed if not self._call("EXISTS", self._keys.job(job))}
+            if expired:
+                self._call("SREM", key, *expired)
+            found |= listed - expired
+        return sorted(found)
 
     def end(self, job: str, state: BulkState, message: str = "") -> None:
-        self._call("HSET", self._keys.job(job), "state", state, "message", message)
-        self._call("EXPIRE", self._keys.job(job), _KEEP_SECONDS)
+        """Does nothing if the job has ended already."""
+        self._link.run(_END, [self._keys.job(job)], [state, message, _KEEP_SECONDS])
 
-    def note_done(self, job: str, chunk: int, failed_rows: int) -> None:
-        self._call("HSET", self._keys.job(job), f"done:{chunk}", failed_rows)
+    def note_alive(self, job: str, retry: int) -> bool:
+        """Returns whether the job is still running this retry."""
+        return bool(self._link.run(_NOTE, [self._keys.job(job)], [retry]))
+
+    def note_done(self, job: str, retry: int, chunk: int, failed_rows: int) -> None:
+        self._link.run(_NOTE, [self._keys.job(job)], [retry, f"done:{chunk}", failed_rows])
+
+    def note_trouble(self, job: str, retry: int, message: str) -> None:
+        self._link.run(_NOTE, [self._keys.job(job)], [retry, "message", message])
 
     def count_try(self, job: str, chunk: int, amount: int = 1) -> int:
         """Repeating it counts again, which at worst gives a chunk up one try early."""
@@ -73,24 +112,30 @@ class BulkStore:
 
     def lease(self, job: str, chunk: int, holder: str) -> bool:
         """Take or renew a chunk's lease. It only saves work: parts are safe to write twice."""
-        key = self._keys.lease(job, chunk)
-        if self._call("SET", key, holder, "NX", "EX", LEASE_SECONDS):
-            return True
-        return self._call("GET", key) == holder.encode() and bool(
-            self._call("EXPIRE", key, LEASE_SECONDS)
-        )
+        return bool(self._link.run(_LEASE, [self._keys.lease(job, chunk)], [holder, LEASE_SECONDS]))
 
-    def release(self, job: str, chunk: int) -> None:
-        self._call("DEL", self._keys.lease(job, chunk))
+    def release(self, job: str, chunk: int, holder: str) -> None:
+        self._link.run(_LEASE, [self._keys.lease(job, chunk)], [holder, 0])
 
     def is_leased(self, job: str, chunk: int) -> bool:
         return bool(self._call("EXISTS", self._keys.lease(job, chunk)))
 
     def note_worker(self) -> None:
-        self._call("SET", self._keys.worker_seen, 1, "EX", LEASE_SECONDS // 2)
+        for each in PLAN_FORMATS:
+            self._call("SET", _of(self._keys.worker_seen, each), 1, "EX", LEASE_SECONDS // 2)
 
-    def has_worker(self) -> bool:
-        return bool(self._call("EXISTS", self._keys.worker_seen))
+    def needs_worker(self, job: str) -> bool:
+        """Whether no live bulk worker can run the job's plan format."""
+        return any(
+            self._call("SISMEMBER", _of(self._keys.jobs, each), job)
+            and not self._call("EXISTS", _of(self._keys.worker_seen, each))
+            for each in PLAN_FORMATS
+        )
 
     def _call(self, command: str, key: str, *arguments: Argument) -> Any:
         return self._link.call(key, command, key, *arguments)
+
+
+def _of(key: str, plan_format: int) -> str:
+    """Each format has keys of its own, so that a bulk worker never meets a plan it cannot read."""
+    return key if plan_format == 1 else f"{key}:{plan_format}"

@@ -1,9 +1,14 @@
-"""Running one chunk: read it, score it, and publish its part, under a lease."""
+"""Running one chunk under a lease: read it, score it, and write its part."""
 
+import logging
 import secrets
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+import pyarrow as pa
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.locations import shown
@@ -11,27 +16,28 @@ from tensorq_broker.queue.bulk_store import BulkStore
 
 from .._connection.session import Session
 from .._errors import BrokerUnavailable, Cancelled, TensorqError
-from .feeding import gather
-from .formats.table import Table
+from .._tables.feeding import Rows
+from .datasets import Dataset, Loaded
 from .ledger import Ledger
-from .parts import Parts, build_part
-from .plan import Plan
-from .scoring import score
-from .sources import fingerprint, open_table, reading
+from .parts import Parts
+from .plan import Plan, load_plan
+from .results import table_of, with_failed_rows_from
+from .scoring import Scorer
 
 _MAX_TRIES = 5
 _WATCH_EVERY = 1.0
+_log = logging.getLogger("tensorq.bulk")
 
 
 class ChunkRunner(ExitStack):
-    """Keeps the last job's file open, as its next chunk most often lies just ahead."""
+    """Keeps the last job's data set open for its next chunk."""
 
-    def __init__(self, session: Session, should_stop: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, session: Session, should_stop: Callable[[], bool]) -> None:
         super().__init__()
         self._session = session
         self._ledger = Ledger(session)
         self._should_stop = should_stop
-        self._open: tuple[Plan, Table] | None = None
+        self._dataset: Dataset | None = None
 
     def run(self, job: str, index: int) -> None:
         """Does nothing if the chunk needs no work now. A lasting fault fails the whole job."""
@@ -39,55 +45,79 @@ class ChunkRunner(ExitStack):
         found = ledger.read(job)
         if found is None or found.state != "running" or index in found.failed_rows:
             return
+        plan, tries = load_plan(found.plan), 0
         if not ledger.ask(lambda store: store.lease(job, index, holder)):
             return
-        plan, tries = Plan.loads(found.plan), 0
         try:
             tries = ledger.ask(lambda store: store.count_try(job, index))
             if tries > _MAX_TRIES:
                 raise Malformed(f"chunk {index} was begun {_MAX_TRIES} times, and never finished")
-            with self._watched(job, index, holder) as session:
-                failed = self._score(session, plan, index)
-            ledger.ask(lambda store: store.note_done(job, index, failed))
+            with self._watched(job, plan, index, holder) as session:
+                failed = self._finish(session, plan, index)
+            ledger.ask(lambda store: store.note_done(job, plan.extras.retry, index, failed))
             if ledger.end_if_complete(job):
                 Parts(plan.out).sweep()
         except (Malformed, Cancelled) as error:
+            self._dataset = None
             ledger.fail(job, str(error))
         except TensorqError:  # Stopped, or Redis is away: no fault of the chunk's.
             ledger.ask(lambda store: store.count_try(job, index, -1))
-        except Exception as error:  # A filesystem's, of any kind. It may pass.
-            self._open = None
-            if tries == _MAX_TRIES:
-                ledger.fail(job, f"chunk {index} failed: {shown(repr(error))}")
+        except Exception as error:  # Most often a filesystem's, which may pass.
+            self._dataset = None
+            self._report(job, plan, index, tries, error)
         finally:
             with suppress(BrokerUnavailable):
-                ledger.ask(lambda store: store.release(job, index))
+                ledger.ask(lambda store: store.release(job, index, holder))
 
-    def _score(self, session: Session, plan: Plan, index: int) -> int:
-        parts, chunk = Parts(plan.out), plan.chunks[index]
-        if parts.has(index):
-            return parts.failed_in(index)
-        if self._open is None or self._open[0] != plan:
+    def _report(self, job: str, plan: Plan, index: int, tries: int, error: Exception) -> None:
+        message = f"chunk {index} failed on try {tries} of {_MAX_TRIES}: {shown(repr(error))}"
+        lines = "\n".join(map(shown, traceback.format_exception(error)))
+        _log.error(message, extra={"fields": {"job": job, "traceback": lines}})
+        if tries >= _MAX_TRIES:
+            self._ledger.fail(job, message)
+        else:
+            self._ledger.ask(lambda store: store.note_trouble(job, plan.extras.retry, message))
+
+    def _finish(self, session: Session, plan: Plan, index: int) -> int:
+        """Returns the number of the chunk's failed rows."""
+        parts = Parts(plan.out)
+        is_retry = parts.has(index)
+        if is_retry and (failed := parts.failed_if_finished(plan, index)) is not None:
+            return failed
+        parts.check_writable()
+        if self._dataset is None or self._dataset.plan != plan:
             self.close()
-            self._open = (plan, self.enter_context(open_table(plan.source, plan.dialect)))
-        try:
-            with reading(plan.source):
-                block = self._open[1].read(chunk, plan.dtypes, plan.key)
-                groups = list(gather(block, chunk.rows, plan.columns, plan.signature))
-        finally:
-            if fingerprint(plan.source) != plan.fingerprint:
-                raise Malformed(f"{shown(plan.source)} has changed since this job began")
-        answers = score(session, plan, groups, block.errors)
-        return parts.write(index, build_part(plan, chunk, block.keys, answers, block.errors))
+            self._dataset = self.enter_context(Dataset(plan, parts.manifest(plan)))
+        scorer, chunk = Scorer(session, plan), plan.chunks[index]
+
+        def scored(loaded: Loaded, start: int, stop: int) -> pa.Table:
+            groups = [rows for group in loaded.groups if (rows := _between(group, start, stop))]
+            answers = scorer.score(groups, loaded.errors)
+            return table_of(plan, chunk.first_row, loaded, answers, start, stop)
+
+        def all_rows(dataset: Dataset) -> Iterator[pa.Table]:
+            loaded = dataset.load(chunk, np.ones(chunk.rows, bool))
+            for start, stop in scorer.windows(chunk.rows):
+                yield scored(loaded, start, stop)
+
+        def failed_rows(dataset: Dataset) -> Iterator[pa.Table]:
+            with parts.open(index) as part:
+                loaded = dataset.load(chunk, np.array(part.read(["error"])["error"].is_valid()))
+                start = 0
+                for before in map(part.read_row_group, range(part.num_row_groups)):
+                    yield with_failed_rows_from(before, scored(loaded, start, start + len(before)))
+                    start += len(before)
+
+        tables = (failed_rows if is_retry else all_rows)(self._dataset)
+        return parts.write(index, plan.extras.retry, tables)
 
     @contextmanager
-    def _watched(self, job: str, index: int, holder: str) -> Iterator[Session]:
-        """A session that is closed, which ends its waits, if the job or this process is stopped."""
+    def _watched(self, job: str, plan: Plan, index: int, holder: str) -> Iterator[Session]:
+        """A session that is closed, which ends its waits, once the chunk is no longer wanted."""
         session, is_over = self._session.twin(), threading.Event()
 
         def is_wanted(store: BulkStore) -> bool:
-            store.lease(job, index, holder)
-            return store.is_running(job)
+            return store.note_alive(job, plan.extras.retry) and store.lease(job, index, holder)
 
         def watch() -> None:
             while not is_over.wait(_WATCH_EVERY):
@@ -95,9 +125,16 @@ class ChunkRunner(ExitStack):
                     if self._should_stop() or not self._ledger.ask(is_wanted):
                         session.close()
 
-        threading.Thread(target=watch, daemon=True).start()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         try:
             yield session
         finally:
             is_over.set()
             session.close()
+            watcher.join(_WATCH_EVERY)  # Or it could take the lease again after its release.
+
+
+def _between(group: Rows, start: int, stop: int) -> Rows | None:
+    first, last = np.searchsorted(group.places, [start, stop]).tolist()
+    return group.cut(first, last) if first < last else None

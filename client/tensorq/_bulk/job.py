@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 from itertools import takewhile
 
-from tensorq_broker.errors import Malformed, Refused, Unavailable
 from tensorq_broker.queue.bulk_store import StoredJob
 from tensorq_broker.transport.address import parse_address
 
 from .._connection.session import Session
-from .._errors import BrokerUnavailable, InvalidInput, TensorqError
+from .._errors import TensorqError
 from .chunks import ChunkRunner
 from .ledger import Ledger
+from .order import Order
 from .parts import Parts
-from .plan import Plan
-from .planning import Order, job_id, make_plan
+from .plan import Plan, load_plan
+from .planning import job_id, make_plan
 from .queueing import ChunkQueue
 
 
@@ -27,27 +27,38 @@ def open_queue(session: Session, rq_url: str | None) -> ChunkQueue:
 
 def begin(session: Session, order: Order, local: bool, rq_url: str | None) -> str:
     """Plan the job or resume it and, unless it is local, queue its chunks. Returns its id."""
-    ledger = Ledger(session)
-    try:
-        queue = None if local else open_queue(session, rq_url)
-        plan, job = make_plan(session, order), job_id(order.out)
-        done = Parts(plan.out).failed_rows(len(plan.chunks))
-        ledger.ask(lambda store: store.begin(job, plan.dumps(), done))
-        if not ledger.end_if_complete(job) and queue:
-            ledger.ask(lambda store: store.mark_queued(job))
-            queue.add(job, sorted(set(ledger.missing(job)) - queue.waiting(job)))
-    except Malformed as error:
-        raise InvalidInput(str(error)) from None
-    except (Unavailable, Refused) as error:
-        raise BrokerUnavailable(str(error)) from None
+    ledger, queue = Ledger(session), None if local else open_queue(session, rq_url)
+    plan, job = make_plan(session, order), job_id(order.out)
+    parts = Parts(plan.out)
+    done, note = parts.finished(plan), parts.note()
+    if len(done) < len(plan.chunks):
+        parts.check_writable()
+    ledger.ask(
+        lambda store: store.begin(
+            job,
+            plan.dumps(),
+            plan_format=plan.format,
+            retry=plan.extras.retry,
+            note=note,
+            is_queued=not local,
+            failed_rows=done,
+        )
+    )
+    if not ledger.end_if_complete(job) and queue:
+        waiting = queue.waiting(job, plan.format)
+        queue.add(job, plan.format, sorted(set(ledger.missing(job)) - waiting))
     return job
 
 
 def run_here(session: Session, job: str, should_stop: Callable[[], bool]) -> None:
-    ledger = Ledger(session)
+    ledger, retry = Ledger(session), find(session, job)[1].extras.retry
+
+    def may_go_on(_: object = None) -> bool:
+        return ledger.ask(lambda store: store.note_alive(job, retry)) and not should_stop()
+
     with ChunkRunner(session, should_stop) as runner:
-        while not should_stop() and (missing := ledger.missing(job)):
-            for index in takewhile(lambda _: not should_stop(), missing):
+        while may_go_on() and (missing := ledger.missing(job)):
+            for index in takewhile(may_go_on, missing):
                 runner.run(job, index)
             if ledger.missing(job):  # A killed run's lease, or a fault that may pass.
                 time.sleep(1)
@@ -55,12 +66,13 @@ def run_here(session: Session, job: str, should_stop: Callable[[], bool]) -> Non
 
 
 def find(session: Session, job: str) -> tuple[StoredJob, Plan]:
-    found = Ledger(session).read(job)
+    ledger = Ledger(session)
+    found = ledger.read(job)
     if found is None:
         raise TensorqError(f"there is no bulk job {job}; if Redis lost it, run it again to resume")
-    return found, Plan.loads(found.plan)
+    is_stopped = ledger.ask(lambda store: store.is_stopped(job, found))
+    return found._replace(state="stopped") if is_stopped else found, load_plan(found.plan)
 
 
 def cancel(session: Session, job: str) -> None:
-    if find(session, job)[0].state == "running":
-        Ledger(session).ask(lambda store: store.end(job, "cancelled"))
+    Ledger(session).ask(lambda store: store.end(job, "cancelled"))

@@ -1,4 +1,4 @@
-"""The jobs' progress in Redis, through a session's outage handling."""
+"""The jobs' progress in Redis, asked through a session so that an outage is waited out."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 from tensorq_broker.queue.bulk_store import BulkStore, StoredJob
 
 from .._connection.session import Session
-from .plan import Plan
+from .plan import load_plan
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Ledger:
         found = self.read(job)
         if found is None or found.state != "running":
             return []
-        return [i for i in range(len(Plan.loads(found.plan).chunks)) if i not in found.failed_rows]
+        return [i for i in range(len(load_plan(found.plan).chunks)) if i not in found.failed_rows]
 
     def end_if_complete(self, job: str) -> bool:
         is_complete = not self.missing(job) and self.ask(lambda store: store.is_running(job))

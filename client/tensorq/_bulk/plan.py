@@ -1,22 +1,40 @@
-"""A bulk job's plan: all that any process needs to score any chunk, and to do so alike."""
+"""A bulk job's plan: all that any process needs in order to score any chunk the same way."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorq_broker.errors import Malformed
+from tensorq_broker.queue.bulk_store import PLAN_FORMATS
 from tensorq_broker.wire import signatures
 from tensorq_broker.wire.signatures import Signature
 
-FORMAT = 1
-_CHUNK_ROWS, _CHUNK_BYTES = 2**16, 2**24
+from .._tables.names import Feeds
+
+_CHUNK_ROWS = 2**16
+CHUNK_BYTES = 2**24  # Of inputs, and again of outputs.
+ANY_COLUMN = "*"
 
 
 class Chunk(NamedTuple):
     first_row: int
     rows: int
-    offset: int = 0  # In bytes, for formats that have no index.
+    offset: int = 0  # In bytes, in the file that has the first row, if its format has no index.
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What plan format 2 adds to format 1."""
+
+    has_manifest: bool = False  # The source is a set of files, which the output's manifest lists.
+    files: bool = False  # Each of them is one row.
+    keep: list[str] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)  # By column, or for ANY_COLUMN.
+    flat: bool = False
+    version: int | None = None
+    label: str | None = None  # The label that `version` had when the job began, if one was given.
+    retry: int = 0  # How many times its failed rows have been ordered again.
 
 
 @dataclass(frozen=True)
@@ -27,47 +45,38 @@ class Plan:
     source: str
     fingerprint: str
     out: str
-    dialect: dict[str, Any]  # What the source's format found out about it.
-    columns: dict[str, list[str]]  # For each input.
+    dialect: dict[str, Any]  # What the reader of the source, or of its first file, found out.
+    columns: Feeds
     key: str | None
     chunks: list[Chunk]
+    format: int = 1
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def rows(self) -> int:
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
-    def dtypes(self) -> dict[str, str]:
-        """For each column that is read, the dtype of the input that it feeds."""
-        inputs = self.signature.inputs
-        return {each: inputs[name].dtype for name, names in self.columns.items() for each in names}
+    def carried(self) -> list[str]:
+        return [*filter(None, [self.key]), *self.extras.keep]
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)})
-
-    @classmethod
-    def loads(cls, text: bytes | str) -> "Plan":
-        fields = json.loads(text)
-        if (found := fields.pop("format")) != FORMAT:
-            raise Malformed(f"the bulk job has format {found}, not {FORMAT}; upgrade tensorq")
-        fields["signature"] = signatures.from_fields(fields["signature"])
-        fields["chunks"] = [Chunk(*chunk) for chunk in fields["chunks"]]
-        return cls(**fields)
+        fields = asdict(self)
+        if self.format == 1:
+            del fields["extras"]
+        return json.dumps(fields)
 
 
-def even_chunks(rows: int, row_bytes: float) -> list[Chunk]:
-    step = max(1, min(_CHUNK_ROWS, int(_CHUNK_BYTES / max(row_bytes, 1))))
-    return [Chunk(at, min(step, rows - at)) for at in range(0, rows, step)]
+@lru_cache(maxsize=8)
+def load_plan(text: bytes) -> Plan:
+    fields = json.loads(text)
+    if fields["format"] not in PLAN_FORMATS:
+        raise Malformed(f"the bulk job has plan format {fields['format']}; upgrade tensorq")
+    fields["signature"] = signatures.from_fields(fields["signature"])
+    fields["chunks"] = [Chunk(*chunk) for chunk in fields["chunks"]]
+    fields["extras"] = Extras(**fields.get("extras", {}))
+    return Plan(**fields)
 
 
-def chunks_of_records(records: Iterable[tuple[int, int]]) -> list[Chunk]:
-    """From where each record starts and ends."""
-    chunks: list[Chunk] = []
-    first_row = rows = offset = 0
-    for start, end in records:
-        offset = offset if rows else start
-        rows += 1
-        if rows == _CHUNK_ROWS or end - offset >= _CHUNK_BYTES:
-            chunks.append(Chunk(first_row, rows, offset))
-            first_row, rows = first_row + rows, 0
-    return [*chunks, Chunk(first_row, rows, offset)] if rows else chunks
+def rows_per_chunk(output_row_bytes: int) -> int:
+    return max(1, min(_CHUNK_ROWS, CHUNK_BYTES // max(output_row_bytes, 1)))

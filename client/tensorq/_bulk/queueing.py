@@ -7,6 +7,7 @@ from typing import Any
 import msgpack
 import rq
 import rq.job
+from rq.worker import DequeueStrategy
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.transport.address import Address
@@ -28,9 +29,14 @@ class ChunkQueue:
             )
         self._address = address
         # A client of its own: RQ's worker changes its pool's timeouts.
-        self._queue = rq.Queue(f"{namespace}-bulk", open_redis(address), serializer=_Msgpack)
+        self._redis = open_redis(address)
+        # A queue for each plan format, so that a bulk worker gets only plans that it can read.
+        names = {1: f"{namespace}-bulk", 2: f"{namespace}-bulk-2"}
+        self._queues = {n: rq.Queue(names[n], self._redis, serializer=_Msgpack) for n in names}
 
-    def add(self, job: str, chunks: Iterable[int], at_front: bool = False) -> None:
+    def add(
+        self, job: str, plan_format: int, chunks: Iterable[int], at_front: bool = False
+    ) -> None:
         prepared = [
             rq.Queue.prepare_data(
                 _TASK_FUNCTION,
@@ -44,11 +50,11 @@ class ChunkQueue:
             for index in chunks
         ]
         with translating(self._address):
-            self._queue.enqueue_many(prepared)
+            self._queues[plan_format].enqueue_many(prepared)
 
-    def waiting(self, job: str) -> set[int]:
+    def waiting(self, job: str, plan_format: int) -> set[int]:
         with translating(self._address):
-            ids = self._queue.get_job_ids()
+            ids = self._queues[plan_format].get_job_ids()
         return {int(each.split("-")[1]) for each in ids if each.startswith(f"{job}-")}
 
     def work(self, run: Callable[[str, int], None], should_stop: Callable[[], bool]) -> None:
@@ -82,9 +88,7 @@ class ChunkQueue:
             def unsubscribe(self) -> None:
                 """Nothing was subscribed."""
 
-        connection = self._queue.connection
+        names = [queue.name for queue in self._queues.values()]
         with translating(self._address):
-            worker = Worker(
-                [self._queue.name], connection=connection, serializer=_Msgpack, job_class=Task
-            )
-            worker.work(logging_level="WARNING")
+            worker = Worker(names, connection=self._redis, serializer=_Msgpack, job_class=Task)
+            worker.work(logging_level="WARNING", dequeue_strategy=DequeueStrategy.ROUND_ROBIN)

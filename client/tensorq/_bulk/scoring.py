@@ -1,21 +1,27 @@
-"""Sending a chunk's rows to the low-priority stream, and finding the bad ones among them."""
+"""Sending rows to the low-priority stream, and finding the bad ones among them."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tensorq_broker.wire.tensors import Array
+import numpy as np
+
+from tensorq_broker.errors import Malformed
+from tensorq_broker.wire.signatures import Signature
+from tensorq_broker.wire.tensors import DTYPES, Array, Tensor
 
 from .._connection.session import Session
-from .._connection.waiting import map_in_order
-from .._errors import Cancelled, RequestFailed, WorkerLost
+from .._connection.window import Window
+from .._errors import Cancelled, InvalidInput, RequestFailed, UnknownVersion, WorkerLost
 from .._result import Result
-from .feeding import Rows, has_rows_axis
-from .plan import Plan
+from .._tables.feeding import Rows, has_rows_axis, row_shape, row_size
+from .plan import CHUNK_BYTES, Plan
 
 _REQUEST_BYTES, _MAX_REQUEST_BYTES, _REQUEST_STEPS = 2**19, 2**23, 16
 _IN_FLIGHT_SINGLE, _IN_FLIGHT_BYTES = 256, 2**24
+_FIRST_ROWS = 16  # Scored alone, if only their results can show how large an output is.
 
 
 class Answer(NamedTuple):
@@ -23,54 +29,110 @@ class Answer(NamedTuple):
     result: Result
 
 
-def score(session: Session, plan: Plan, groups: list[Rows], errors: dict[int, str]) -> list[Answer]:
-    """A request that fails is halved and sent again, until the rows to blame stand alone."""
-    answers = []
-    while groups:
-        sent: deque[Rows] = deque()
-        row_bytes = max(_row_bytes(rows) for rows in groups)
+def declared_row_bytes(signature: Signature) -> int:
+    """The size of one row's outputs, taking 1 for each axis that the signature leaves free."""
+    return sum(
+        DTYPES[spec.dtype].itemsize * math.prod(size or 1 for size in row_shape(spec) or ())
+        for spec in signature.outputs.values()
+    )
+
+
+class Scorer:
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self._session = session
+        self._plan = plan
+        self._output_bytes = max(1, declared_row_bytes(plan.signature))  # For each row.
+        specs = plan.signature.outputs.values()
+        self._is_size_known = all(s.dtype != "bytes" and row_size(s) is not None for s in specs)
+
+    def windows(self, rows: int) -> Iterator[tuple[int, int]]:
+        """Ranges of rows whose outputs fit in memory together, judging by those scored so far."""
+        start = 0
+        while start < rows:
+            step = max(1, CHUNK_BYTES // self._output_bytes) if self._is_size_known else _FIRST_ROWS
+            yield start, (start := min(rows, start + step))
+
+    def score(self, groups: list[Rows], errors: dict[int, str]) -> list[Answer]:
+        """A request that fails is halved and sent again, until the rows to blame stand alone."""
+        answers = []
+        while groups:
+            sent, groups = self._send(groups), []
+            for rows, result in sent:
+                count = len(rows.places)
+                if isinstance(result, Cancelled):
+                    raise result
+                if isinstance(result, UnknownVersion):
+                    raise Malformed(str(result))
+                if not isinstance(result, RequestFailed):
+                    answers.append(Answer(rows.places, result))
+                elif count == 1:
+                    errors[int(rows.places[0])] = str(result)
+                else:
+                    # Halving a request that kills workers would kill some at every level.
+                    step = 1 if isinstance(result, WorkerLost) else (count + 1) // 2
+                    groups += [rows.cut(start, start + step) for start in range(0, count, step)]
+        if answers:
+            size = sum(_size(answer.result.values()) for answer in answers)
+            mean = size // sum(len(answer.places) for answer in answers)
+            self._output_bytes, self._is_size_known = max(mean, self._output_bytes // 2, 1), True
+        return answers
+
+    def refusal(self, groups: list[Rows]) -> str | None:
+        """Why the workers refuse these rows, if only they can tell.
+
+        A worker of an earlier release does not publish which inputs it fills in or pads. So one
+        row is sent, if it lacks an input or is short.
+        """
+        signature, row = self._plan.signature, groups[0].cut(0, 1)
+        is_plain = all(
+            name in row.inputs and row_size(spec) in (None, row.inputs[name].size)
+            for name, spec in signature.inputs.items()
+        )
+        if is_plain or len(groups) > 1 or getattr(signature, "optional", None) is not None:
+            return None
+        if not self._session.status(self._plan.model).workers:
+            return None
+        ((_, result),) = self._send([row])
+        return str(result) if isinstance(result, InvalidInput) else None
+
+    def _send(self, groups: list[Rows]) -> Iterator[tuple[Rows, Result | RequestFailed]]:
+        plan, sent = self._plan, deque[Rows]()
+        row_bytes = max(map(self._row_bytes, groups))
         in_flight = max(4, min(_IN_FLIGHT_SINGLE, _IN_FLIGHT_BYTES // row_bytes))
-        terms = session.terms(plan.signature_name, list(plan.signature.outputs), "low", None)
-        requests = _requests(session, plan, groups, sent)
-        groups = []
-        for result in map_in_order(session, plan.model, requests, terms, in_flight, None, True):
-            rows = sent.popleft()
-            count = len(rows.places)
-            if isinstance(result, Cancelled):
-                raise result
-            if not isinstance(result, RequestFailed):
-                answers.append(Answer(rows.places, result))
-            elif count == 1:
-                errors[int(rows.places[0])] = str(result)
-            else:
-                # Halving a request that kills workers would kill some at every level.
-                step = 1 if isinstance(result, WorkerLost) else (count + 1) // 2
-                groups += [rows.cut(start, start + step) for start in range(0, count, step)]
-    return answers
+        outputs, version = list(plan.signature.outputs), plan.extras.version
+        terms = self._session.terms(plan.signature_name, outputs, "low", None, version)
+        window = Window(self._session, plan.model, terms, in_flight, None, True)
+        for result in window.results(self._requests(groups, sent)):
+            yield sent.popleft(), result
+
+    def _requests(self, groups: list[Rows], sent: deque[Rows]) -> Iterator[dict[str, Array]]:
+        specs, batch_rows, look_at = self._plan.signature.inputs, 0, 0.0
+        for group in groups:
+            start, row_bytes = 0, self._row_bytes(group)
+            while start < len(group.places):
+                if time.monotonic() >= look_at:
+                    batch_rows, look_at = self._batch_rows(), time.monotonic() + 0.5
+                stop = start + _request_rows(batch_rows, row_bytes)
+                sent.append(rows := group.cut(start, stop))
+                inputs = rows.inputs.items()
+                yield {n: a if has_rows_axis(specs[n]) else a[0, ...] for n, a in inputs}
+                start = stop
+
+    def _batch_rows(self) -> int:
+        """The workers' batch size, or 0 unless they have all found the rows independent."""
+        while not (workers := self._session.status(self._plan.model).workers):
+            time.sleep(0.2)
+        if all(self._plan.signature_name in worker.merging for worker in workers):
+            return min(worker.max_batch_size for worker in workers)
+        return 0
+
+    def _row_bytes(self, rows: Rows) -> int:
+        return max(self._output_bytes, _size(rows.inputs.values()) // len(rows.places))
 
 
-def _requests(
-    session: Session, plan: Plan, groups: list[Rows], sent: deque[Rows]
-) -> Iterator[dict[str, Array]]:
-    specs, batch_rows, look_at = plan.signature.inputs, 0, 0.0
-    for group in groups:
-        start, row_bytes = 0, _row_bytes(group)
-        while start < len(group.places):
-            if time.monotonic() >= look_at:
-                batch_rows, look_at = _batch_rows(session, plan), time.monotonic() + 0.5
-            stop = start + _request_rows(batch_rows, row_bytes)
-            sent.append(rows := group.cut(start, stop))
-            yield {n: a if has_rows_axis(specs[n]) else a[0, ...] for n, a in rows.inputs.items()}
-            start = stop
-
-
-def _batch_rows(session: Session, plan: Plan) -> int:
-    """The workers' batch size, or 0 unless they have all found the rows independent."""
-    while not (workers := session.status(plan.model).workers):
-        time.sleep(0.2)
-    if all(plan.signature_name in worker.merging for worker in workers):
-        return min(worker.max_batch_size for worker in workers)
-    return 0
+def _size(tensors: Iterable[Tensor]) -> int:
+    arrays = (each if isinstance(each, np.ndarray) else each.values for each in tensors)
+    return sum(sum(map(len, a.flat)) if a.dtype.hasobject else a.nbytes for a in arrays)
 
 
 def _request_rows(batch_rows: int, row_bytes: int) -> int:
@@ -78,10 +140,3 @@ def _request_rows(batch_rows: int, row_bytes: int) -> int:
         return 1
     steps = max(1, min(_REQUEST_STEPS, _REQUEST_BYTES // (batch_rows * row_bytes)))
     return max(1, min(steps * batch_rows, _MAX_REQUEST_BYTES // row_bytes))
-
-
-def _row_bytes(rows: Rows) -> int:
-    size = sum(
-        sum(map(len, a.flat)) if a.dtype.hasobject else a.nbytes for a in rows.inputs.values()
-    )
-    return max(1, size // len(rows.places))

@@ -1,35 +1,34 @@
 """A bulk worker: it runs chunks, and queues again those that a dead one left."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tensorq_broker.errors import Malformed, Unavailable
+from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bulk_store import BulkStore
 
 from .._connection.session import Session
 from .._errors import TensorqError
 from .chunks import ChunkRunner
 from .ledger import Ledger
+from .plan import load_plan
 from .queueing import ChunkQueue
 
 _PATROL_EVERY = 3.0
+_log = logging.getLogger("tensorq.bulk")
 
 
-def work(
-    session: Session,
-    queue: ChunkQueue,
-    should_stop: Callable[[], bool],
-    on_chunk: Callable[[str, int], None],
-) -> None:
+def work(session: Session, queue: ChunkQueue, should_stop: Callable[[], bool]) -> None:
     ledger = Ledger(session)
     ledger.ask(BulkStore.note_worker)
+    _log.info("ready", extra={"fields": {"redis": session.address, "namespace": session.namespace}})
     threading.Thread(target=_patrol, args=(ledger, queue, should_stop), daemon=True).start()
     with ChunkRunner(session, should_stop) as runner:
 
         def run(job: str, index: int) -> None:
-            on_chunk(job, index)
+            _log.info("chunk", extra={"fields": {"job": job, "index": index}})
             runner.run(job, index)
 
         while not should_stop():
@@ -40,25 +39,32 @@ def work(
 
 
 def _patrol(ledger: Ledger, queue: ChunkQueue, should_stop: Callable[[], bool]) -> None:
-    """RQ notices a dead worker only after a job's whole timeout, so chunks have leases."""
+    """Queue again the chunks whose leases have lapsed. RQ would wait for a task's whole timeout."""
     suspected: dict[str, set[int]] = {}
     while not should_stop():
-        with suppress(TensorqError, Unavailable, Malformed):
+        with suppress(TensorqError, Unavailable):
             ledger.ask(BulkStore.note_worker)
-            found = {job: _adrift(ledger, queue, job) for job in ledger.ask(BulkStore.jobs)}
-            for job, chunks in found.items():
-                # Only at the second look: between the queue and its lease, any chunk is adrift.
-                if lost := chunks & suspected.get(job, set()):
-                    queue.add(job, sorted(lost), at_front=True)
-                    chunks -= lost
-            suspected = found
+            suspected = {
+                job: _queue_lost_chunks(ledger, queue, job, suspected.get(job, set()))
+                for job in ledger.ask(BulkStore.jobs)
+            }
         time.sleep(_PATROL_EVERY)
 
 
-def _adrift(ledger: Ledger, queue: ChunkQueue, job: str) -> set[int]:
-    """Chunks that are neither done, nor waiting, nor leased."""
-    if not ledger.ask(lambda store: store.is_running(job)) or ledger.end_if_complete(job):
+def _queue_lost_chunks(
+    ledger: Ledger, queue: ChunkQueue, job: str, suspected: set[int]
+) -> set[int]:
+    """A chunk is lost if two looks find it neither done, nor waiting, nor leased.
+
+    One look is not enough, since every chunk is in that state between the queue and its lease.
+    Returns the chunks to suspect at the next look.
+    """
+    found = ledger.read(job) if ledger.ask(lambda store: store.is_running(job)) else None
+    if found is None or ledger.end_if_complete(job) or not found.is_queued:
         return set()
-    found = ledger.read(job)
-    taken = set(ledger.missing(job)) - queue.waiting(job) if found and found.is_queued else set()
-    return ledger.ask(lambda store: {index for index in taken if not store.is_leased(job, index)})
+    plan_format = load_plan(found.plan).format
+    taken = set(ledger.missing(job)) - queue.waiting(job, plan_format)
+    idle = ledger.ask(lambda store: {index for index in taken if not store.is_leased(job, index)})
+    if lost := idle & suspected:
+        queue.add(job, plan_format, sorted(lost), at_front=True)
+    return idle - lost

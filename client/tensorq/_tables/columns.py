@@ -34,12 +34,17 @@ def convert(
         return as_array(column, dtype)
     blank = missing if missing is None or width == 1 else [missing] * width
     filled = [blank if value is None else _filled(value, missing) for value in column]
-    with suppress(Malformed):
-        return as_array(filled, dtype)
-    return [_cell(name, place, value, dtype, fail) for place, value in enumerate(filled)]
+    nulls = np.array([value is None for value in filled], bool)
+    try:
+        present = as_array([value for value in filled if value is not None], dtype)
+    except Malformed:
+        return [_cell(name, place, value, dtype, fail) for place, value in enumerate(filled)]
+    values = np.empty((len(filled), *present.shape[1:]), present.dtype)
+    values[~nulls] = present
+    return _unmasked(name, values, nulls, None, fail)
 
 
-def no_value(name: str) -> str:
+def _no_value(name: str) -> str:
     return f"it has no value in column {brief(name)}"
 
 
@@ -47,7 +52,7 @@ def _unmasked(name: str, values: Array, nulls: Array, missing: object, fail: Fai
     if missing is not None:
         return np.where(nulls, np.array(missing, values.dtype), values)
     for place in np.flatnonzero(nulls.reshape(len(nulls), -1).any(axis=1)).tolist():
-        fail(place, no_value(name))
+        fail(place, _no_value(name))
     return values
 
 
@@ -63,7 +68,7 @@ def _cell(name: str, place: int, value: object, dtype: str, fail: Fail) -> Array
     try:
         return as_array(value, dtype)
     except Malformed as error:
-        fail(place, no_value(name) if _has_null(value) else f"column {brief(name)}: {error}")
+        fail(place, _no_value(name) if _has_null(value) else f"column {brief(name)}: {error}")
         return None
 
 

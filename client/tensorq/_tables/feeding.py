@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.wire.signatures import Shape, TensorSpec, format_shape
+from tensorq_broker.wire.signatures import Shape, Signature, TensorSpec, format_shape
 from tensorq_broker.wire.tensors import Array
 
 from .columns import Column, Fail, convert
@@ -44,7 +44,7 @@ def gather(
     read: Callable[[str, str], Column],
     wanted: Array,
     feeds: Feeds,
-    specs: Mapping[str, TensorSpec],
+    signature: Signature,
     missing: Callable[[str, str], object],
     fail: Fail,
 ) -> Iterator[Rows]:
@@ -53,7 +53,7 @@ def gather(
     `read` gives a column, and `missing` what its nulls stand for, by its name and the dtype that
     it feeds. `wanted` has a bool for each row: whether to take it.
     """
-    wanted = wanted.copy()
+    specs, wanted = signature.inputs, wanted.copy()
 
     def drop(place: int, message: str) -> None:
         if wanted[place]:
@@ -71,7 +71,7 @@ def gather(
     for places in _by_shape(np.flatnonzero(wanted), uneven):
         try:
             inputs = {
-                name: _shaped(name, [_take(part, places) for part in parts], specs[name])
+                name: _shaped(name, [_take(part, places) for part in parts], signature)
                 for name, parts in converted.items()
             }
         except Malformed as error:
@@ -96,9 +96,9 @@ def _take(column: Array | list[Array | None], places: Array) -> Array:
     return column if len(places) == len(column) else column[places]
 
 
-def _shaped(name: str, parts: list[Array], spec: TensorSpec) -> Array:
+def _shaped(name: str, parts: list[Array], signature: Signature) -> Array:
     """Put columns side by side. A flat row takes the input's shape, if it has that many values."""
-    rows, array = len(parts[0]), parts[0]
+    spec, rows, array = signature.inputs[name], len(parts[0]), parts[0]
     if len(parts) > 1:
         array = np.concatenate([part.reshape(rows, part.size // rows) for part in parts], axis=1)
     wanted, given = row_shape(spec), array.shape[1:]
@@ -109,17 +109,17 @@ def _shaped(name: str, parts: list[Array], spec: TensorSpec) -> Array:
         return array.reshape(rows, *(size or 0 for size in wanted))
     if not given and wanted == (None,):
         return array[:, None]
-    # The workers may pad a row that is short on its first axis, so that one is left to them.
-    if (
-        len(given) != len(wanted)
-        or given[0] > (wanted[0] or given[0])
-        or any(w not in (None, g) for g, w in zip(given[1:], wanted[1:], strict=True))
-    ):
-        raise Malformed(misfit(name, given, wanted))
+    fitted, padded = given, getattr(signature, "padded", None)
+    # The workers may pad a row along its first axis. An earlier release does not say if they do.
+    if given and wanted and (padded is None or name in padded):
+        fitted = (max(given[0], wanted[0] or 0), *given[1:])
+    pairs = zip(fitted, wanted, strict=False)
+    if len(given) != len(wanted) or any(taken not in (None, size) for size, taken in pairs):
+        raise Malformed(_misfit(name, given, wanted))
     return array
 
 
-def misfit(name: str, given: Shape, wanted: Shape) -> str:
+def _misfit(name: str, given: Shape, wanted: Shape) -> str:
     message = (
         f"a row has shape {format_shape(given)}, and {brief(name)} takes {format_shape(wanted)}"
     )

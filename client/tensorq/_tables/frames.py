@@ -71,11 +71,11 @@ def assemble(groups: Sequence[Rows], name: str, spec: TensorSpec) -> Tensor:
     return whole[0, ...]
 
 
-def nan_for_floats(_: str, dtype: str) -> float | None:
+def _nan_for_floats(_: str, dtype: str) -> float | None:
     return math.nan if "float" in dtype else None
 
 
-def refuse(place: int, message: str) -> NoReturn:
+def _refuse(place: int, message: str) -> NoReturn:
     raise Malformed(f"row {place} of the table: {message}")
 
 
@@ -91,14 +91,14 @@ def _feed(
         feeds = choose_feeds(specs, names, in_order, {})
     except Malformed as error:
         raise Malformed(f"the table does not fit the model: {error}") from None
-    groups = list(gather(read, np.ones(count, bool), feeds, specs, nan_for_floats, refuse))
+    groups = list(gather(read, np.ones(count, bool), feeds, signature, _nan_for_floats, _refuse))
     return {name: assemble(groups, name, specs[name]) for name in feeds}
 
 
 def _of_records(records: list[Any], signature: Signature) -> Tensors:
     for place, record in enumerate(records):
         if not isinstance(record, Mapping):
-            refuse(place, f"{brief(record)} is no dict, as the first row is")
+            _refuse(place, f"{brief(record)} is no dict, as the first row is")
 
     def read(name: str, _: str) -> Column:
         return _with_nulls([field_of(record, name) for record in records])
@@ -167,8 +167,8 @@ def _as_one_array(
         return None
     with suppress(Malformed):
         for name, series in columns:
-            missing = nan_for_floats(name, spec.dtype)
-            part = convert(name, _column(series), spec.dtype, missing, 1, refuse)
+            missing = _nan_for_floats(name, spec.dtype)
+            part = convert(name, _column(series), spec.dtype, missing, 1, _refuse)
             if isinstance(part, list) or part.ndim > 1:
                 return None
             parts.append(part)

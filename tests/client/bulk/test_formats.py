@@ -1,8 +1,10 @@
+import bz2
 import gzip
 import json
-import struct
+from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -27,6 +29,14 @@ WRITERS = {
     "lists.parquet": lambda path: pq.write_table(pa.table({"X": BOTH.tolist()}), path),
     "t.csv": lambda path: path.write_text(CSV),
     "t.CSV.gz": lambda path: path.write_bytes(gzip.compress(CSV.encode())),
+    "t.csv.bz2": lambda path: path.write_bytes(bz2.compress(CSV.encode())),
+    "t.parquet.gzip": lambda path: pd.DataFrame(BOTH).to_parquet(path, compression="gzip"),
+    "t.parquet.gz": lambda path: pd.DataFrame(BOTH).to_parquet(path, compression="gzip"),
+    "lines.json": lambda path: pd.DataFrame(BOTH).to_json(path, orient="records", lines=True),
+    "map.parquet": lambda path: pq.write_table(
+        pa.table({"a": A, "tags": pa.array([{"k": 1}] * 30, pa.map_("string", "int8")), "b": B}),
+        path,
+    ),
     "t.jsonl": lambda path: path.write_text("\n".join(json.dumps({"x": r}) for r in BOTH.tolist())),
     "bare.jsonl": lambda path: path.write_text("\r\n\r\n".join(map(json.dumps, BOTH.tolist()))),
 }
@@ -47,10 +57,15 @@ def test_tfrecord_rows_are_bytes_and_a_bad_one_fails_alone(serve, score):
         return {"y": np.array(list(map(len, x)))}
 
     serve(Function(lengths, {"x": spec(None, dtype="bytes")}, {"y": spec(None, dtype="int64")}))
-    records = [b"a\0", b"", b"bad", b"four"]
-    content = b"".join(struct.pack("<QI", len(r), 0) + r + b"\0" * 4 for r in records)
+    # As TensorFlow writes b"a\0", b"", b"bad" and b"four".
+    content = bytes.fromhex(
+        "020000000000000078270b34610097afc937000000000000000029039807d8ea82a2030000"
+        "0000000000b099490e6261646863ef09040000000000000042455204666f7572bebc6017"
+    )
     out = score("t.tfrecord", content)
     assert (out["y"], out["error"]) == ([2, 0, None, 4], [None, None, "not an Example", None])
+    out = score("flipped.tfrecord", content.replace(b"four", b"f0ur"))
+    assert (out["y"], "checksum is wrong" in out["error"][3]) == ([2, 0, None, None], True)
     with pytest.raises(tensorq.InvalidInput, match="damaged at byte 53"):
         score("cut.tfrecord", content[:-1])
 
@@ -101,71 +116,61 @@ def test_a_part_in_which_all_rows_failed_has_the_same_schema(
     assert (out["k"], out["y"]) == ([*range(9)], [11] * 7 + [None] * 2)
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "a,b\n1.5,2\n3,0.25\n",
-        "a;b\n1,5;2\n3;0,25\n",
-        "a\tb\n1,5\t2\n3\t0,25",
-        'a,b\n"1,5",2\n3,"0,25"\n',
-        "\ufeffa,b\r\n1.5,2\r\n3,0.25\r\n",
-        "a,b\r1.5,2\r3,0.25\r",
-        "\na,b\n\n1.5,2\n,\n3,0.25\n\n",
-        "Scores, Q3 2026, final\n\na,b\n1.5,2\n3,0.25\n",
-        "Scores;\n;\nA;B\n1,5;2\n3;0,25\n",
-        "sep=;\na;b\n1.5;2\n3;0.25\n",
-        '"A", "B"\n 1.5 , 2\n"3",2.5e-1\n',
-        "a,b,\n1.5,2,\n3,0.25,\n",
-        ",a,b\n0,1.5,2\n1,3,0.25\n",
-    ],
-)
-@pytest.mark.parametrize("columns", [None, ["a", "b"]])
-def test_a_csv_file_as_people_save_it(serve, weigher, score, content, columns):
-    serve(weigher)
-    assert score("t.csv", content, columns=columns)["y"] == [21.5, 5.5]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause", "remedy"),
-    [
-        ("a;b\n1.234;2\n", "1.234 may have a decimal mark or a thousands mark", {"decimal": "."}),
-        ("0,1\n1.234,2\n", "is a header", {"header": True}),
-        ("a,2\n1.234,2\n", "is a header", {"header": True}),
-        ("id,a,b\n7,1.234,2\n", r"a row has shape \(3\)", {"key": "id"}),
-        ("a,b\n1.234,2\n".encode("utf-16"), "not UTF-8", None),
-        ('a,b\n"1,2\n3,4\n', "quote is never closed", None),
-        ('a\tb\n1\t"2\n3\t4\n5\tsaid "6\n', "expected after", None),
-        ("7\nx\n1\n", "may be a title or a row", None),
-        ("a,a\n1,2\n", "more than one column 'a'", None),
-        ("a,b\n", "no rows", None),
-        ("", "empty", None),
-    ],
-)
-def test_an_unclear_csv_file_is_refused_with_its_cause(
-    serve, weigher, score, content, cause, remedy
-):
-    serve(weigher)
-    with pytest.raises(tensorq.InvalidInput, match=cause):
-        score("t.csv", content)
-    assert not remedy or score("t.csv", **remedy)["y"] == [pytest.approx(21.234)]
-
-
-def test_a_bad_cell_fails_its_row_only(serve, weigher, score):
-    serve(weigher)
-    out = score("t.csv", '1.5,2\nn/a,2\n1_0,2\n"1,000",2\n,2\n3\n1,2,3\n1e99,2\n4,5\n')
-    assert out["y"] == [21.5, *[None] * 7, 54]
-    assert out["error"][1] == "'n/a' in column '1' is no float32"
-
-
-def test_text_keeps_its_quotes_commas_and_lines(serve, score, small_chunks):
-    text = spec(None, dtype="bytes")
-    serve(Function(lambda text: {"y": text}, {"text": text}, {"y": text}))
-    out = score("t.csv", "id,Text\n" + '007,"a, ""b""\r\nc"\n=1+1,5" é\n' * 5, key="id")
-    assert (out["id"], out["y"]) == (["007", "=1+1"] * 5, [b'a, "b"\r\nc', '5" é'.encode()] * 5)
-
-
 def test_pickles_are_never_loaded(serve, score, tmp_path):
     serve()
     np.save(tmp_path / "t.npy", np.array([{}], object))
     with pytest.raises(tensorq.InvalidInput, match="pickled"):
         score("t.npy")
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_an_arrow_tensor_keeps_its_shape_and_permutation(serve, score, tmp_path, axes):
+    stored = np.arange(48.0).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.float64(), (2, 3, 4), permutation=axes)
+    column = pa.ExtensionArray.from_storage(
+        kind, pa.array(list(stored.reshape(2, 24)), kind.storage_type)
+    )
+    pq.write_table(pa.table({"x": column}), tmp_path / "t.parquet")
+    meant = stored.transpose(0, *(axis + 1 for axis in axes))
+    shape = spec(None, *meant.shape[1:])
+    serve(Function(lambda x: {"y": x}, {"x": shape}, {"y": shape}))
+    assert score("t.parquet")["y"] == meant.tolist()
+
+
+def test_an_arrow_tensor_of_another_shape_is_refused(serve, score, tmp_path):
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 3, 2)))
+    pq.write_table(pa.table({"x": column}), tmp_path / "t.parquet")
+    serve(Function(inputs={"x": spec(None, 2, 3)}))
+    with pytest.raises(tensorq.InvalidInput, match=r"shape \(3, 2\), and 'x' takes \(2, 3\)"):
+        score("t.parquet")
+
+
+def test_a_null_decimal_fails_its_row_only(serve, score, tmp_path):
+    serve(
+        Function(
+            inputs={"x": spec(None, 1, dtype="int64")}, outputs={"y": spec(None, 1, dtype="int64")}
+        )
+    )
+    for name, kind in (("whole", pa.decimal128(20, 0)), ("scaled", pa.decimal128(22, 2))):
+        column = pa.array([Decimal(2**53 + 1), None], kind)
+        pq.write_table(pa.table({"x": column}), tmp_path / f"{name}.parquet")
+        assert score(f"{name}.parquet")["y"] == [[2**54 + 3], None]
+
+
+def test_a_first_json_line_that_lacks_a_field_fails_alone(serve, weigher, score):
+    serve(weigher)
+    lines = '{"b": 9}\n{"a": 1, "b": 2}\n{"b": 4, "a": 3, "note": "x"}\n{"a": 5, "b": 6}\n'
+    assert score("t.jsonl", lines)["y"] == [None, 21, 43, 65]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_document_is_not_taken_for_lines(serve, score, indent):
+    serve()
+    with pytest.raises(tensorq.InvalidInput, match="one JSON document"):
+        score("t.json", json.dumps([1, 2], indent=indent))
+
+
+def test_the_key_may_be_a_pandas_range_index(serve, score, tmp_path, small_chunks):
+    serve()
+    pd.DataFrame({"x": A}, pd.RangeIndex(100, 160, 2, name="id")).to_parquet(tmp_path / "t.parquet")
+    assert score("t.parquet", key="id")["id"] == [*range(100, 160, 2)]

@@ -2,20 +2,29 @@
 
 import inspect
 import json
+import logging
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import msgpack
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import rq
 
 import tensorq
+from tensorq._bulk.parts import Parts
+from tensorq_broker.queue.bulk_store import BulkStore
+from tensorq_broker.transport.address import parse_address
+from tensorq_broker.transport.link import Link
 from tests.support import servers
-from tests.support.models import Function, Gated
+from tests.support.models import Function, Gated, spec
 from tests.support.processes import Process
 from tests.support.processes import tensorq as command
+from tests.support.servers import ROOT
 from tests.support.waiting import until
 
 
@@ -104,11 +113,21 @@ def test_detach_status_and_cancel_work_from_anywhere(serve, paths, at, bulk_work
     assert "50/50" in command("bulk", "status", *at).stdout
 
 
-def test_the_exit_code_tells_of_bad_rows(serve, tmp_path, at):
-    serve()
-    (tmp_path / "t.csv").write_text("x\n1\noops\n")
-    done = command("bulk", "run", "m", tmp_path / "t.csv", tmp_path / "out", "--local", *at)
-    assert (done.returncode, "1 with an error" in done.stdout) == (3, True)
+def test_the_summary_names_the_flag_that_mends_bad_rows(serve, weigher, tmp_path, at):
+    serve(weigher)
+    source, out = tmp_path / "t.csv", tmp_path / "out"
+    source.write_text("id,p,q\n1,1,2\n2,oops,2\n,,\n3,1,\n4,1,NA\n")
+    run = ("bulk", "run", "m", source, out, "--local", "--map", "x=p,q", "--flat", *at)
+    done = command(*run, "--key", "p", "--key", "id")
+    assert (done.returncode, "3 with an error" in done.stdout) == (3, True)
+    assert "only 'id' counts" in done.stderr
+    assert "2  it has no value in column 'q'; pass --missing q=VALUE" in done.stdout
+    assert "1  'oops' in column 'p' is no float32" in done.stdout
+    assert "1 empty row(s) were passed over" in done.stdout
+    again = command(*run, "--key", "id", "--missing", "q=5", "--retry-failed", "--json")
+    assert list(json.loads(again.stdout)["causes"].values()) == [1]
+    assert command("bulk", "export", out, tmp_path / "all.csv").stdout.startswith("wrote 4 rows")
+    assert pd.read_csv(tmp_path / "all.csv")["y"].fillna(0).tolist() == [21, 0, 51, 51]
 
 
 def test_input_and_output_may_be_urls(serve, client, paths):
@@ -146,3 +165,146 @@ def test_on_a_cluster_rq_needs_its_own_redis(server, paths, namespace):
 
 def test_the_private_hook_of_rq_that_we_override_is_still_called():
     assert "self._install_signal_handlers()" in inspect.getsource(rq.SimpleWorker.work)
+
+
+@pytest.fixture
+def store(server, namespace):
+    with Link(parse_address(server.url)) as link:
+        yield BulkStore(link, namespace)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        ({"a": spec(None, 1), "z": spec(None, 1)}, "'z'.*--map"),
+        ({"x": spec(None, 3)}, r"shape .*2\).* takes .*3\)"),
+    ],
+)
+def test_columns_that_cannot_fit_are_refused_before_any_request(
+    serve, client, score, inputs, cause
+):
+    serve(Function(inputs=inputs))
+    with pytest.raises(tensorq.InvalidInput, match=cause):
+        score("t.csv", "a,b\n1,2\n")
+    assert client.status("m").counters.get("failed", 0) <= 1
+
+
+def test_a_mask_and_padding_are_left_to_the_workers(serve, score):
+    inputs = {"ids": spec(None, 3), "mask": spec(None, 3)}
+    model = Function(lambda ids, mask: {"y": (ids * mask).sum(axis=1)}, inputs, {"y": spec(None)})
+    serve(model, pad={"ids": 9, "mask": 0}, mask="mask")
+    assert score("t.jsonl", '{"ids": [1, 2]}\n{"ids": [4]}\n')["y"] == [3, 4]
+
+
+def test_a_job_waits_for_the_models_first_worker(serve, client, paths):
+    with pytest.raises(tensorq.UnknownModel):
+        client.bulk("m", *paths, model_timeout=0)
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(client.bulk, "m", *paths, local=True)
+        with pytest.raises(TimeoutError):
+            job.result(0.2)
+        serve()
+        assert job.result().wait().state == "done"
+
+
+def test_an_output_that_cannot_be_written_costs_no_scoring(serve, client, paths, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("read-only")
+
+    serve(model := Function())
+    job = client.bulk("m", *paths, local=True)
+    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "mv", refuse)
+    assert "cannot write to" in job.wait().message
+    with pytest.raises(tensorq.InvalidInput, match="cannot write to"):
+        client.bulk("m", *paths, local=True)
+    assert (model.rows, [path.name for path in paths[1].iterdir()]) == ([], ["_tensorq.json"])
+
+
+def test_a_local_job_whose_process_is_gone_shows_as_stopped(serve, client, paths, redis, namespace):
+    serve()
+    job = client.bulk("m", *paths, local=True)
+    assert job.status().state == "running"
+    redis.hincrby(f"{namespace}:bulk:job:{job.id}", "seen_at", -12_000)
+    assert client.attach_bulk(paths[1]).status().state == "stopped"
+    assert client.bulk("m", *paths, local=True).wait().state == "done"
+
+
+def test_a_lease_and_an_end_belong_to_whoever_came_first(serve, client, paths, store):
+    serve()
+    job = client.bulk("m", *paths, local=True)
+    assert (store.lease(job.id, 0, "new"), store.lease(job.id, 0, "old")) == (True, False)
+    store.release(job.id, 0, "old")
+    assert store.is_leased(job.id, 0)
+    assert job.cancel()
+    store.end(job.id, "failed", "too late")
+    assert (job.status().state, job.status().message) == ("cancelled", "")
+
+
+def test_an_unexpected_error_is_logged_and_shown(serve, client, paths, monkeypatch, caplog):
+    def fail_once(*arguments):
+        monkeypatch.undo()
+        raise KeyError("surprise")
+
+    serve()
+    monkeypatch.setattr(Parts, "write", fail_once)
+    logger = logging.getLogger("tensorq.bulk")
+    logger.addHandler(caplog.handler)
+    job = client.bulk("m", *paths, local=True)
+    (running := threading.Thread(target=job.wait)).start()
+    until(lambda: "KeyError('surprise')" in job.status().message)
+    running.join()
+    logger.removeHandler(caplog.handler)
+    assert "surprise" in caplog.text
+    assert (job.status().state, job.status().message) == ("done", "")
+
+
+@pytest.mark.parametrize("declared", [2**16, None])
+def test_large_outputs_are_held_a_few_at_a_time(serve, client, tmp_path, monkeypatch, declared):
+    monkeypatch.setattr("tensorq._bulk.scoring.CHUNK_BYTES", 2**22)
+    serve(Function(lambda x: {"y": x.repeat(2**16, axis=1)}, outputs={"y": spec(None, declared)}))
+    np.save(tmp_path / "t.npy", np.arange(70.0))
+    client.bulk("m", tmp_path / "t.npy", tmp_path / "out0", local=True).wait()
+    parts = [pq.ParquetFile(path) for path in sorted((tmp_path / "out0").glob("part-*"))]
+    groups = [part.read_row_group(n) for part in parts for n in range(part.num_row_groups)]
+    assert [row[-1].as_py() for group in groups for row in group["y"]] == [*range(70)]
+    assert (len(parts), max(map(len, groups))) == (2 if declared else 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "queue"),
+    [
+        ("id,x\na,1\n,\nb,2\n", {"key": "id"}, "bulk"),
+        ("id,x\n a,1\n", {"key": "id"}, "bulk-2"),
+        ("x\n1\n", {"flat": True}, "bulk-2"),
+    ],
+)
+def test_only_a_plan_that_needs_it_gets_format_2(
+    serve, client, tmp_path, redis, namespace, content, options, queue
+):
+    serve()
+    (tmp_path / "t.csv").write_text(content)
+    job = client.bulk("m", tmp_path / "t.csv", tmp_path / "out", **options)
+    assert rq.Queue(f"{namespace}-{queue}", redis).count == 1
+    plan = json.loads((tmp_path / "out/_tensorq.json").read_text())
+    released = json.loads((ROOT / "tests/samples/bulk-plan-1.json").read_text())
+    is_as_released = (plan.keys(), plan["dialect"].keys()) == (
+        released.keys(),
+        released["dialect"].keys(),
+    )
+    assert is_as_released == (plan["format"] == 1) == (queue == "bulk")
+    assert redis.sismember(f"{namespace}:bulk:jobs", job.id) == is_as_released
+
+
+def test_a_job_of_format_1_keeps_the_rows_that_it_began_with(serve, client, tmp_path):
+    text = spec(None, dtype="bytes")
+    serve(Function(lambda text: {"y": text}, {"text": text}, {"y": text}))
+    source, out = tmp_path / "t.csv", tmp_path / "out"
+    source.write_text("query\nshoes\nText\n blue scarf\n")
+    client.bulk("m", source, out, header=True, local=True)
+    plan = json.loads((out / "_tensorq.json").read_text())
+    del plan["extras"]
+    dialect = {"delimiter": "\t", "decimal": ".", "names": ["Text"], "data_offset": 17}
+    plan |= {"format": 1, "dialect": dialect, "columns": {"text": ["Text"]}, "chunks": [[0, 1, 17]]}
+    (out / "_tensorq.json").write_text(json.dumps(plan))
+    assert client.bulk("m", source, out, header=True, local=True).wait().state == "done"
+    assert pq.read_table(out)["y"].to_pylist() == [b" blue scarf"]

@@ -1,173 +1,215 @@
-"""Working out how a CSV file was saved. Where the file does not show it, the user must say."""
+"""Finding a CSV file's header. Where the file leaves a doubt, the message names a flag."""
 
-import csv
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
-from .table import File, Wishes, matching
-from .text import read_lines
+from ..._tables.names import matching
+from .csv_records import BadQuote, Dialect, Record, records
+from .numbers import EITHER_WAY, is_null, is_number
+from .reader import File, Hints
 
-_SAMPLE_RECORDS = 300
-_DELIMITERS = ("\t", ";", "|", ",")  # A comma last: it also stands inside numbers and text.
-_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf)|true|false", re.I)
-# 1,234 is a thousand and more to some, and little over one to others.
-EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_SAMPLE_RECORDS, _SAMPLE_BYTES, _DETECTED_BYTES = 300, 2**22, 2**13
+_DELIMITERS = ("\t", ";", "|", ",")  # A comma is last, as it also stands inside numbers and text.
 
 
-class Dialect(NamedTuple):
-    delimiter: str
-    decimal: str | None  # None: each cell must show it.
-    names: list[str]
-    data_offset: int
+class _Sample(NamedTuple):
+    """The first records that are not empty, as one delimiter parts them."""
+
+    dialect: Dialect
+    records: list[Record]
+
+    @property
+    def width(self) -> int:
+        widths = Counter(len(record.cells) for record in reversed(self.records))
+        return widths.most_common(1)[0][0]
 
 
-class Line(NamedTuple):
-    cells: list[str]
-    start: int
-    end: int
-
-
-def records(file: File, offset: int, delimiter: str) -> Iterator[Line]:
-    """Records that are not blank. One may span lines, inside quotes."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_REQUEST_BYTES))
-    lines, end = read_lines(file, offset), offset
-
-    def continuation() -> Iterator[str]:
-        nonlocal end
-        for line, _, end in lines:  # noqa: B007
-            yield line
-        raise csv.Error("a quote is never closed")
-
-    for line, start, end in lines:
-        if '"' not in line:
-            cells = line.rstrip("\r\n").split(delimiter)
-        else:
-            try:
-                quoted = chain([line], continuation())
-                is_spaced = f'{delimiter} "' in line
-                cells = next(
-                    csv.reader(quoted, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-                )
-            except csv.Error as error:
-                raise Malformed(f"in the record at byte {start:,}, {error}") from None
-        if any(map(str.strip, cells)):
-            yield Line(cells, start, end)
-
-
-def sniff(file: File, wishes: Wishes) -> Dialect:
-    samples, faults = {}, {}
-    for delimiter in _DELIMITERS:
-        try:
-            samples[delimiter] = list(islice(records(file, 0, delimiter), _SAMPLE_RECORDS))
-        except Malformed as error:
-            faults[delimiter] = error
-    if faults and all(_width(sample) <= 1 for sample in samples.values()):
-        # With only one column in sight, the delimiter that parts them is one that failed.
-        raise faults.popitem()[1]
-    if not any(samples.values()):
+def sniff(file: File, hints: Hints) -> Dialect:
+    delimiters = [hints.delimiter] if hints.delimiter else _DELIMITERS
+    samples = {each: _sample(file, each, hints.quotes) for each in delimiters}
+    if not all(sample.records for sample in samples.values()):
         raise Malformed("it is empty")
-    delimiter, header = _by_names(samples, wishes) or _by_shape(samples, wishes)
-    sample = samples[delimiter]
-    if header is None:
-        first = 0 if wishes.header is False else _first_full(sample)
-        names, data = [str(n + 1) for n in range(_width(sample))], sample[first:]
+    header: int | None
+    if found := _by_names(list(samples.values()), hints):
+        sample, header = found
+        header = _past_titles(sample, header, hints)
     else:
-        _check_titles(sample[:header], sample[header], wishes)
-        names, data = [cell.strip() for cell in sample[header].cells], sample[header + 1 :]
-    decimal = wishes.decimal or _decimal(delimiter, data, wishes)
-    return Dialect(delimiter, decimal, names, data[0].start if data else sample[-1].end)
+        sample = samples[hints.delimiter or _detect_delimiter(samples)]
+        header = _by_content(sample, hints)
+    if header is None:
+        first = 0 if hints.header is False else _first_row(sample)
+        names = numbered(sample.width)
+    else:
+        first, names = header + 1, [cell.strip() for cell in sample.records[header].cells]
+    dialect = sample.dialect
+    return dialect._replace(
+        decimal=hints.decimal or _decimal(dialect.delimiter, sample.records[first:], hints),
+        names=names,
+        data_offset=sample.records[first - 1].end if first else 0,
+        quotes=hints.quotes is not False,
+        counts_empty_rows=hints.count_empty_rows,
+    )
 
 
-def _by_names(samples: dict[str, list[Line]], wishes: Wishes) -> tuple[str, int] | None:
-    """The first record that has all the wanted names, under the delimiter that fits best."""
+def numbered(width: int) -> list[str]:
+    """The names of the columns of a file that has no header."""
+    return [str(place + 1) for place in range(width)]
+
+
+def _sample(file: File, delimiter: str, quotes: bool | None) -> _Sample:
+    def head(dialect: Dialect) -> Iterator[Record]:
+        filled = (record for record in records(file, 0, dialect) if not record.is_empty)
+        for place, record in enumerate(islice(filled, _SAMPLE_RECORDS)):
+            yield record
+            if place > 4 and record.end > _SAMPLE_BYTES:
+                return
+
+    dialect = Dialect(delimiter, quotes=quotes is not False)
+    try:
+        return _Sample(dialect, list(head(dialect)))
+    except BadQuote:
+        dialect = dialect._replace(quotes=False)
+        return _Sample(dialect, list(head(dialect)))
+
+
+def _detect_delimiter(samples: dict[str, _Sample]) -> str:
+    """A file of one column gets a tab, which leaves commas in its text alone."""
+    parting = [delimiter for delimiter, sample in samples.items() if sample.width > 1]
+    if len(parting) <= 1:
+        return parting[0] if parting else "\t"
+    import clevercsv  # It is slow to import, and few files need it.
+
+    sample = samples[parting[0]]
+    rows = sample.records[_first_row(sample) :]
+    head = [row for n, row in enumerate(rows) if n < 2 or row.end - rows[0].start < _DETECTED_BYTES]
+    text = "".join(line.text for row in head for line in row.lines)
+    found = clevercsv.Detector().detect(text, delimiters=parting)
+    if found is None or found.delimiter not in parting:
+        raise Malformed(f"its columns may be parted by any of {parting}; pass --delimiter")
+    return str(found.delimiter)
+
+
+def _by_names(samples: Sequence[_Sample], hints: Hints) -> tuple[_Sample, int] | None:
+    """The first record with all the wanted names, under the delimiter that fits the rest best."""
     found = []
-    for delimiter, sample in samples.items() if wishes.header is not False else ():
-        for place, line in enumerate(sample):
-            if all(matching(name, line.cells) for name in wishes.names):
-                below = sample[place + 1 :]
-                fit = sum(len(each.cells) == len(line.cells) for each in below) / max(len(below), 1)
-                found.append(((len(line.cells) > 1, fit), delimiter, place))
+    for sample in samples if hints.header is not False and hints.names else ():
+        for place, record in enumerate(sample.records):
+            if all(matching(name, record.cells) for name in hints.names):
+                width, below = len(record.cells), sample.records[place + 1 :]
+                fit = sum(len(each.cells) == width for each in below) / max(len(below), 1)
+                found.append(((width > 1, fit), sample, place))
                 break
     return max(found, key=lambda each: each[0])[1:] if found else None
 
 
-def _by_shape(samples: dict[str, list[Line]], wishes: Wishes) -> tuple[str, int | None]:
-    def evenness(delimiter: str) -> tuple[bool, float]:
-        sample = samples[delimiter]
-        width = _width(sample)
-        share = sum(len(line.cells) == width for line in sample) / max(len(sample), 1)
-        return width > 1 and delimiter != "," and share >= 0.5, share * (width > 1)
-
-    delimiter = max(samples, key=evenness)
-    sample = samples[delimiter]
-    first = _first_full(sample)
-    if wishes.header is not None or wishes.needs_names:
-        return delimiter, None if wishes.header is False else first
-    cells = [cell.strip() for cell in sample[first].cells if cell.strip()]
-    numeric = [is_number(cell) for cell in cells]
-    is_count = any(cells == [str(n + base) for n in range(len(cells))] for base in (0, 1))
-    if wishes.is_numeric and not any(numeric):
-        if len(cells) > 1 or all(is_number(line.cells[0]) for line in sample[first + 1 :][:1]):
-            return delimiter, first
-    elif wishes.is_numeric and all(numeric) and not is_count:
-        if first and _width(sample) == 2 and delimiter == ",":
-            raise Malformed("its commas may part columns or be decimal commas; pass --columns")
-        return delimiter, None
+def _past_titles(sample: _Sample, named: int, hints: Hints) -> int:
+    """The header's place, given a record with the wanted names. That may be a row, by chance."""
+    header = sample.records[named]
+    like_rows = [
+        place
+        for place, above in enumerate(sample.records[:named])
+        if len(above.cells) == len(header.cells) and all(map(str.strip, above.cells))
+        if not hints.reads_numbers or any(map(is_number, above.cells))
+    ]
+    if not like_rows:
+        return named
+    if hints.header:
+        is_set_apart = sample.records[named - 1].end < header.start
+        if hints.needs_names or hints.reads_numbers or is_set_apart:
+            return named
+        if len(like_rows) > 1 or not set(hints.names) <= set(header.cells):
+            return like_rows[0]
+    flags = "--columns" if hints.header else "--header or --no-header"
     raise Malformed(
-        f"it does not show whether {brief(sample[first].cells)} is a header; "
+        f"{brief(sample.records[like_rows[0]].cells)}, above {brief(header.cells)}, may be a title "
+        f"or a row, or the header; pass {flags}"
+    )
+
+
+def _by_content(sample: _Sample, hints: Hints) -> int | None:
+    """The header's place, or `None` if there is none, when no names show it."""
+    first = _first_row(sample)
+    if hints.header is not None or hints.needs_names:
+        return None if hints.header is False else first
+    cells = [cell.strip() for cell in sample.records[first].cells if not is_null(cell)]
+    below = [record.cells for record in sample.records[first + 1 :]]
+    numeric = [is_number(cell) for cell in cells]
+    if hints.reads_numbers and cells and not any(numeric):
+        if len(cells) > 1 or all(is_number(row[0]) or is_null(row[0]) for row in below[:1]):
+            return first
+    elif hints.reads_numbers and cells and all(numeric) and not _may_be_labels(cells, below):
+        if first and sample.width == 2 and sample.dialect.delimiter == ",":
+            raise Malformed("its commas may part columns or be decimal commas; pass --columns")
+        return None
+    raise Malformed(
+        f"it does not show whether {brief(sample.records[first].cells)} is a header; "
         "pass --columns, --header or --no-header"
     )
 
 
-def _check_titles(titles: Sequence[Line], header: Line, wishes: Wishes) -> None:
-    for line in titles if not wishes.header else ():
-        is_full = len(line.cells) == len(header.cells) and all(map(str.strip, line.cells))
-        if is_full and (not wishes.is_numeric or any(map(is_number, line.cells))):
-            raise Malformed(
-                f"{brief(line.cells)}, above {brief(header.cells)}, may be a title or a row; "
-                "pass --header or --no-header"
-            )
+def _may_be_labels(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether numbers look like column names: a count, years, or a scale like 400, 410, 420."""
+    labels, rows = _numbers(cells), [_numbers(row) for row in below]
+    steps = {later - earlier for earlier, later in pairwise(labels)}
+    if len(labels) < len(cells) or not (all(s > 0 for s in steps) or all(s < 0 for s in steps)):
+        return False
+    is_whole = all(cell.isdigit() for cell in cells)
+    if is_whole and labels[0] in (0, 1) and steps <= {1}:
+        return True
+    values = [value for row in rows for value in row]
+    if not values:
+        return False
+    if is_whole and all(_is_year(label) for label in labels):
+        return not all(_is_year(value) for value in values)
+    is_scale = is_whole and len(labels) > 2 and len(steps) == 1
+    is_apart = len(values) > 3 and min(labels) > 10 * max(map(abs, values))
+    return is_apart or (is_scale and not all(value.is_integer() for value in values))
 
 
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.strip()))
+def _is_year(number: float) -> bool:
+    return 1800 <= number < 2200
 
 
-def _width(sample: Sequence[Line]) -> int:
-    widths = Counter(len(line.cells) for line in reversed(sample))
-    return widths.most_common(1)[0][0] if widths else 0
+def _numbers(cells: Sequence[str]) -> list[float]:
+    found = []
+    for cell in cells:
+        with suppress(ValueError):
+            found.append(float(cell.replace(",", ".")))
+    return found
 
 
-def _first_full(sample: Sequence[Line]) -> int:
+def _first_row(sample: _Sample) -> int:
     """The first record that is no title. A title begins with text, and leaves columns empty."""
 
-    def filled(line: Line) -> int:
-        return sum(bool(cell.strip()) for cell in line.cells)
+    def filled(record: Record) -> int:
+        return sum(bool(cell.strip()) for cell in record.cells)
 
-    usual = Counter(map(filled, reversed(sample))).most_common(1)[0][0]
-    for place, line in enumerate(sample):
-        is_named = len(line.cells) == _width(sample) and filled(line) >= usual - (not line.cells[0])
-        has_number = len(line.cells) == _width(sample) and any(map(is_number, line.cells))
-        if is_named or has_number or is_number(line.cells[0]):
+    def is_value(cell: str) -> bool:
+        return is_number(cell) or (bool(cell.strip()) and is_null(cell))
+
+    width, usual = sample.width, Counter(map(filled, reversed(sample.records))).most_common(1)[0][0]
+    for place, record in enumerate(sample.records):
+        cells = record.cells
+        is_row = filled(record) >= usual - (not cells[0]) or any(map(is_value, cells))
+        if (len(cells) == width and is_row) or is_value(cells[0]):
             return place
     return 0
 
 
-def _decimal(delimiter: str, data: Sequence[Line], wishes: Wishes) -> str | None:
-    cells = {cell.strip() for line in data for cell in line.cells if is_number(cell)}
+def _decimal(delimiter: str, data: Sequence[Record], hints: Hints) -> str | None:
+    cells = {cell.strip() for record in data for cell in record.cells if is_number(cell)}
     marked = {cell for cell in cells if cell.count(".") + cell.count(",") == 1}
     shown = {"," if "," in cell else "." for cell in marked if not EITHER_WAY.fullmatch(cell)}
     if len(shown) == 1:
         return shown.pop()
     if delimiter != ";" and not any("," in cell for cell in cells):
         return "."
-    if marked and not shown and wishes.is_numeric:
+    if marked and not shown and hints.reads_numbers:
         raise Malformed(
             f"{min(marked)} may have a decimal mark or a thousands mark; pass --decimal"
         )

@@ -1,80 +1,125 @@
-"""CSV. A cell that is not plainly what its input needs fails its row."""
+"""CSV and TSV."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from decimal import Decimal
-from itertools import islice
+from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from tensorq_broker.errors import brief
+from tensorq_broker.errors import Malformed, brief
 
-from ..plan import Chunk, chunks_of_records
-from .csv_dialect import EITHER_WAY, Dialect, is_number, records, sniff
-from .table import Block, Column, File, Wishes
+from ..plan import Chunk
+from .csv_dialect import numbered, sniff
+from .csv_records import BadQuote, Dialect, Record, records
+from .numbers import is_number, parse_cells
+from .reader import Block, Cursor, Fed, File, Hints, Known, Piece, Reader, pieces_of
+from .text import read_lines
+
+_FORMAT_1_FIELDS = ("delimiter", "decimal", "names", "data_offset")
 
 
-class CsvTable:
-    def __init__(self, file: File, known: Wishes | dict[str, Any]) -> None:
-        self._file = file
-        self._dialect = sniff(file, known) if isinstance(known, Wishes) else Dialect(**known)
-        self.dialect = self._dialect._asdict()
-        self.names = [name for name in self._dialect.names if name]
+class _Spaced(Exception):
+    """A cell begins with a space, so the file must be read with `skips_spaces`."""
 
-    def chunks(self) -> list[Chunk]:
-        lines = records(self._file, self._dialect.data_offset, self._dialect.delimiter)
-        return chunks_of_records((line.start, line.end) for line in lines)
 
-    def read(self, chunk: Chunk, dtypes: Mapping[str, str], key: str | None) -> Block:
-        names, block, rows = self._dialect.names, Block({}), []
+class CsvReader(Reader):
+    def __init__(self, file: File, known: Known, ending: str) -> None:
+        self._file, self._is_tsv = file, ending == ".tsv"
+        self._hints = known if isinstance(known, Hints) else Hints((), False, False, False)
+        self._dialect = sniff(file, known) if isinstance(known, Hints) else Dialect(**known)
+        self.names = self.in_order = [name for name in self._dialect.names if name]
+        self._cursor = Cursor(lambda at: filter(self._is_row, records(file, at, self._dialect)))
+
+    @property
+    def dialect(self) -> dict[str, Any]:
+        defaults = Dialect._field_defaults
+        fields = self._dialect._asdict().items()
+        return {n: v for n, v in fields if n in _FORMAT_1_FIELDS or v != defaults[n]}
+
+    def needs_format_2(self, used: Collection[str]) -> bool:
+        return len(self.dialect) > len(_FORMAT_1_FIELDS)
+
+    def agrees_with(self, hints: Hints) -> bool:
+        dialect = self._dialect
+        has_names = list(dialect.names) != numbered(len(dialect.names))
+        return (
+            (hints.header is None or (dialect.data_offset > 0 if hints.header else not has_names))
+            and hints.decimal in (None, dialect.decimal)
+            and hints.delimiter in (None, dialect.delimiter)
+            and hints.quotes in (None, dialect.quotes)
+            and hints.count_empty_rows == dialect.counts_empty_rows
+        )
+
+    def pieces(self, max_rows: int) -> list[Piece]:
+        """Reads the whole file, and corrects the dialect if later rows show that it must."""
+        try:
+            return pieces_of(self._checked_rows(), max_rows)
+        except _Spaced:
+            self._dialect = self._dialect._replace(skips_spaces=True)
+        except BadQuote:
+            if self._dialect.delimiter != "\t" or self._hints.quotes or not self._is_tabbed():
+                raise
+            self._dialect = self._dialect._replace(quotes=False)
+        return self.pieces(max_rows)
+
+    def read(self, chunk: Chunk, fed: Collection[Fed], carried: Collection[str]) -> Block:
+        names, decimal = self._dialect.names, self._dialect.decimal
         width = max(place for place, name in enumerate(names) if name) + 1
-        lines = islice(records(self._file, chunk.offset, self._dialect.delimiter), chunk.rows)
-        for place, (cells, _, _) in enumerate(lines):
+        rows, errors = [], {}
+        offset = max(chunk.offset, self._dialect.data_offset)
+        for place, record in enumerate(self._cursor.take(offset, chunk.rows)):
+            cells = record.cells
             if len(cells) != width:
-                if len(cells) < width or any(map(str.strip, cells[width:])):
-                    block.errors[place] = f"it has {len(cells)} cells, and should have {width}"
+                is_short = len(cells) < width and not record.is_empty
+                if is_short or any(map(str.strip, cells[width:])):
+                    errors[place] = f"it has {len(cells)} cells, and should have {width}"
                 cells = (cells + [""] * width)[:width]
             rows.append(cells)
         columns = dict(zip(names, zip(*rows, strict=True), strict=False))
-        for name, dtype in dtypes.items():
-            block.columns[name] = self._parse(name, columns[name], dtype, block.errors)
-        block.keys = pa.array(columns[key], pa.string()) if key else None
-        return block
+        return Block(
+            {each: parse_cells(columns[each.name], each, decimal, errors) for each in fed},
+            {name: pa.array(columns[name], pa.string()) for name in carried},
+            errors,
+        )
 
-    def _parse(self, name: str, cells: Sequence[str], dtype: str, errors: dict[int, str]) -> Column:
-        if dtype == "bytes":
-            return np.array([cell.encode() for cell in cells], object)
-        kind, decimal = float if dtype.startswith("float") else int, self._dialect.decimal
-        joined = "".join(cells)
-        if joined.isascii() and "_" not in joined and (decimal == "." or "." not in joined):
-            with suppress(ValueError, OverflowError):
-                return np.array(list(map(kind, cells)), kind)
-        values: list[float] = []
-        for place, cell in enumerate(cells):
-            try:
-                values.append(_number(cell.strip(), decimal, kind is int))
-            except (ValueError, ArithmeticError) as error:
-                cause = error if isinstance(error, _Unclear) else f"is no {dtype}"
-                errors.setdefault(place, f"{brief(cell)} in column {brief(name)} {cause}")
-                values.append(0)
-        return np.array(values, float) if kind is float else values
+    def _is_row(self, record: Record) -> bool:
+        return not record.is_empty or (self._dialect.counts_empty_rows and self._has_cells(record))
 
+    def _has_cells(self, record: Record) -> bool:
+        """A blank line is a row of empty cells only in a file of one column."""
+        return len(record.cells) > 1 or len(self._dialect.names) == 1
 
-class _Unclear(ValueError):
-    pass
+    def _is_tabbed(self) -> bool:
+        """A file of one column has a tab for its delimiter too, without being a TSV file."""
+        return self._is_tsv or len(self._dialect.names) > 1
 
+    def _checked_rows(self) -> Iterator[Record]:
+        dialect, empty_lines = self._dialect, list[int]()
+        self.empty_lines = empty_lines
+        above = takewhile(lambda line: line.start < dialect.data_offset, read_lines(self._file, 0))
+        number = sum(1 for _ in above) + 1
+        minds_spaces = self._hints.reads_text and not dialect.skips_spaces
+        for record in records(self._file, dialect.data_offset, dialect):
+            if len(record.lines) > 1 and self._hints.quotes is None:
+                self._check_line_breaks(record, number)
+            if minds_spaces and any(cell.startswith(" ") for cell in record.cells):
+                raise _Spaced
+            if self._is_row(record):
+                yield record
+            elif self._has_cells(record):
+                empty_lines.append(number)
+            number += len(record.lines)
 
-def _number(cell: str, decimal: str | None, whole: bool) -> float:
-    if not (is_number(cell) and cell.isascii()):
-        raise ValueError
-    if cell.lower() in ("true", "false"):
-        return int(cell.lower() == "true")
-    marks = set(cell) & {".", ","}
-    if EITHER_WAY.fullmatch(cell) if decimal is None else marks - {decimal}:
-        raise _Unclear("has a mark that may group thousands; remove it, or pass --decimal")
-    value = Decimal(cell.replace(",", "."))
-    if whole and (value.adjusted() > 20 or value != int(value)):
-        raise ValueError
-    return int(value) if whole else float(value)
+    def _check_line_breaks(self, record: Record, number: int) -> None:
+        """Two stray quotes join the rows between them, and each line then looks like a row."""
+        delimiter = self._dialect.delimiter
+        lines = [line.text.split(delimiter) for line in record.lines if line.text.strip()]
+        if len(lines) < 2 or any(len(cells) != len(self._dialect.names) for cells in lines):
+            return
+        has_numbers = any(all(map(is_number, column)) for column in zip(*lines, strict=True))
+        if has_numbers or (delimiter == "\t" and self._is_tabbed()):
+            raise Malformed(
+                f"lines {number:,} to {number + len(record.lines) - 1:,}, from "
+                f"{brief(record.lines[0].text, 40)}, may be one row with a quoted cell, or rows "
+                "with stray quotes; pass --quotes or --no-quotes"
+            )

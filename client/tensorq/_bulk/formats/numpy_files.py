@@ -4,8 +4,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +12,8 @@ import pyarrow as pa
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.tensors import Array
 
-from ..plan import Chunk, even_chunks
-from .table import Block, File
+from ..plan import Chunk
+from .reader import Block, Fed, File, Known, Piece, Reader, even_pieces
 
 
 class _Stored:
@@ -58,11 +57,10 @@ class _Stored:
         return data
 
 
-class NumpyTable:
+class NumpyReader(Reader):
     """The columns are an archive's arrays, or a structured array's fields, or the one array."""
 
-    def __init__(self, file: File, _: object) -> None:
-        self.dialect: dict[str, Any] = {}
+    def __init__(self, file: File, known: Known, ending: str) -> None:
         is_archive = file.read(2) == b"PK"
         file.seek(0)
         arrays = _members(file) if is_archive else {"array": _Stored(file)}
@@ -71,29 +69,35 @@ class NumpyTable:
             for name, array in arrays.items()
             for field in array.dtype.names or [None]
         }
-        self.names = list(self._columns)
+        self.names = self.in_order = list(self._columns)
         self._arrays = arrays
 
-    def chunks(self) -> list[Chunk]:
+    def type_of(self, name: str) -> pa.DataType:
+        array, field = self._columns[name]
+        dtype = (array.dtype[field] if field else array.dtype).base
+        return pa.from_numpy_dtype(dtype.newbyteorder("="))
+
+    def pieces(self, max_rows: int) -> list[Piece]:
         lengths = {name: array.shape[0] for name, array in self._arrays.items()}
         if len(set(lengths.values())) != 1:
             raise Malformed(f"its arrays must have one number of rows, and have {lengths}")
         rows = max(lengths.values())
         for array in self._arrays.values() if rows else ():
             array.read(rows - 1, 1)  # Finds a file that is cut short, before any work is done.
-        return even_chunks(rows, sum(array.row_bytes for array in self._arrays.values()))
+        return even_pieces(rows, sum(each.row_bytes for each in self._arrays.values()), max_rows)
 
-    def read(self, chunk: Chunk, dtypes: Mapping[str, str], key: str | None) -> Block:
-        wanted = {name: self._columns[name] for name in (*dtypes, *filter(None, [key]))}
+    def read(self, chunk: Chunk, fed: Collection[Fed], carried: Collection[str]) -> Block:
+        wanted = {name: self._columns[name] for name in (*(each.name for each in fed), *carried)}
         arrays = {array for array, _ in wanted.values()}
         read = {array: array.read(chunk.first_row, chunk.rows) for array in arrays}
         columns = {n: read[a][field] if field else read[a] for n, (a, field) in wanted.items()}
-        block = Block({name: columns[name] for name in dtypes})
-        if key:
-            if columns[key].ndim != 1:
-                raise Malformed(f"the key {key!r} must have one value in each row")
-            block.keys = pa.array(columns[key].astype(columns[key].dtype.newbyteorder("=")))
-        return block
+        for name in carried:
+            if columns[name].ndim != 1:
+                raise Malformed(f"{name!r} must have one value in each row, to be carried along")
+        return Block(
+            {each: columns[each.name] for each in fed},
+            {n: pa.array(columns[n].astype(columns[n].dtype.newbyteorder("="))) for n in carried},
+        )
 
 
 def _members(file: File) -> dict[str, _Stored]:

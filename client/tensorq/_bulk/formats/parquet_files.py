@@ -1,52 +1,90 @@
 """Parquet, as input."""
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..plan import Chunk, even_chunks
-from .table import Block, Column, File
+from ..._tables.arrow import from_arrow, plain
+from ..plan import Chunk
+from .reader import Block, Fed, File, Known, Piece, Reader, even_pieces
 
 
-class ParquetTable:
-    def __init__(self, file: File, _: object) -> None:
-        self.dialect: dict[str, Any] = {}
+class ParquetReader(Reader):
+    def __init__(self, file: File, known: Known, ending: str) -> None:
         # With a buffer size, a row group is streamed rather than read whole.
-        self._file = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        schema, metadata = self._file.schema_arrow, self._file.metadata
-        self.names = [name for name in schema.names if not name.startswith("__index_level_")]
+        self._parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        schema, metadata = self._parquet.schema_arrow, self._parquet.metadata
         self._groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         self._starts = list(accumulate((group.num_rows for group in self._groups), initial=0))
+        # For each name, the fields that lead to it, and its type.
+        self._fields = {".".join(path): (path, kind) for path, kind in _fields(schema, ())}
+        self._fields |= {field.name: ((field.name,), field.type) for field in schema}
+        # pandas stores a range index as its start and step alone.
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        ranges = {str(i["name"] or "index"): i for i in indexes if isinstance(i, dict)}
+        self._ranges = {
+            name: range(index["start"], index["stop"], index["step"])
+            for name, index in ranges.items()
+            if name not in self._fields
+        }
+        self._ranges = {n: r for n, r in self._ranges.items() if len(r) == self._starts[-1]}
+        self.names = [*schema.names, *sorted(self._fields.keys() - {*schema.names}), *self._ranges]
+        self.in_order = [
+            field.name
+            for field in schema
+            if not field.name.startswith("__index_level_") and not pa.types.is_map(field.type)
+        ]
         self._batches: Iterator[pa.RecordBatch] = iter(())
         self._rest: pa.RecordBatch | None = None
         self._next_row = -1
 
-    def chunks(self) -> list[Chunk]:
+    def type_of(self, name: str) -> pa.DataType:
+        kind = pa.int64() if name in self._ranges else self._fields[name][1]
+        return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+    def needs_format_2(self, used: Collection[str]) -> bool:
+        return any(
+            name in self._ranges
+            or len(self._fields[name][0]) > 1
+            or isinstance(self.type_of(name), pa.FixedShapeTensorType | pa.StructType)
+            for name in used
+        )
+
+    def pieces(self, max_rows: int) -> list[Piece]:
         # Encoded pages can be far smaller than their values, which take about 8 bytes each.
         values = sum(g.column(i).num_values for g in self._groups for i in range(g.num_columns))
         size = max(8 * values, sum(group.total_byte_size for group in self._groups))
-        return even_chunks(self._starts[-1], size / max(self._starts[-1], 1))
+        return even_pieces(self._starts[-1], size / max(self._starts[-1], 1), max_rows)
 
-    def read(self, chunk: Chunk, dtypes: Mapping[str, str], key: str | None) -> Block:
-        group = max(i for i, start in enumerate(self._starts[:-1]) if start <= chunk.first_row)
+    def read(self, chunk: Chunk, fed: Collection[Fed], carried: Collection[str]) -> Block:
+        group = bisect_right(self._starts, chunk.first_row) - 1
         if not self._starts[group] <= self._next_row <= chunk.first_row:
-            self._batches = self._file.iter_batches(
+            stored = {*(each.name for each in fed), *carried} - self._ranges.keys()
+            self._batches = self._parquet.iter_batches(
                 batch_size=min(chunk.rows, 8192),
                 row_groups=range(group, len(self._groups)),
-                columns=list({*dtypes, *filter(None, [key])}),
+                columns=list({self._fields[name][0][0] for name in stored}),
                 use_threads=False,
             )
             self._next_row, self._rest = self._starts[group], None
         for _ in self._take(chunk.first_row - self._next_row):
             pass
         table = pa.Table.from_batches(list(self._take(chunk.rows)))
-        columns = {name: _column(table[name].combine_chunks()) for name in dtypes}
-        return Block(columns, _plain(table[key].combine_chunks()) if key else None)
+
+        def column(name: str) -> pa.Array:
+            if name in self._ranges:
+                index = self._ranges[name][chunk.first_row :][: chunk.rows]
+                return pa.array(np.arange(index.start, index.stop, index.step))
+            outer, *inner = self._fields[name][0]
+            return plain(pc.struct_field(table[outer], inner) if inner else table[outer])
+
+        columns = {each: from_arrow(column(each.name)) for each in fed}
+        return Block(columns, {name: column(name) for name in carried})
 
     def _take(self, rows: int) -> Iterator[pa.RecordBatch]:
         while rows:
@@ -57,22 +95,10 @@ class ParquetTable:
             yield taken
 
 
-def _plain(array: pa.Array) -> pa.Array:
-    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-
-
-def _column(array: pa.Array) -> Column:
-    """One array if the values are numbers in even lists, with no null. Else row by row."""
-    array = flat = _plain(array)
-    shape = [len(array)]
-    while hasattr(flat, "flatten") and pa.types.is_nested(flat.type) and not flat.null_count:
-        lengths = [] if pa.types.is_struct(flat.type) else pc.unique(pc.list_value_length(flat))
-        if len(lengths) != 1:
-            break
-        shape.append(lengths[0].as_py())
-        flat = flat.flatten()
-    if pa.types.is_decimal(flat.type):
-        flat = flat.cast(pa.float64() if flat.type.scale else pa.int64())
-    if flat.null_count or not pa.types.is_primitive(flat.type):
-        return list(array.to_pylist())
-    return np.reshape(flat.to_numpy(zero_copy_only=False), shape)
+def _fields(
+    fields: pa.Schema | pa.StructType, path: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    for field in fields:
+        yield (*path, field.name), field.type
+        if pa.types.is_struct(field.type):
+            yield from _fields(field.type, (*path, field.name))

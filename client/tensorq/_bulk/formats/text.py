@@ -2,19 +2,26 @@
 
 import io
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 
-from .table import File
+from .reader import File
+
+
+class Line(NamedTuple):
+    text: str
+    start: int
+    end: int
 
 
 class _Borrowed(io.TextIOWrapper):
     def close(self) -> None:
-        """The file is read again later."""
+        """Leave the file open, since it is read again later."""
 
 
-def read_lines(file: File, offset: int) -> Iterator[tuple[str, int, int]]:
+def read_lines(file: File, offset: int) -> Iterator[Line]:
     file.seek(offset)
     text = _Borrowed(file, encoding="utf-8", newline="")
     try:
@@ -24,7 +31,7 @@ def read_lines(file: File, offset: int) -> Iterator[tuple[str, int, int]]:
             if "\0" in line[:2]:
                 raise UnicodeError
             end = offset + (len(line) if line.isascii() else len(line.encode()))
-            yield line if offset else line.removeprefix("\ufeff"), offset, end
+            yield Line(line if offset else line.removeprefix("\ufeff"), offset, end)
             offset = end
     except UnicodeError:
         raise Malformed(f"it is not UTF-8, soon after byte {offset:,}; save it as UTF-8") from None

@@ -1,0 +1,172 @@
+"""Reading a chunk's rows from a job's files, as the model's inputs."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from tensorq_broker.errors import Malformed
+from tensorq_broker.locations import shown
+from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
+from tensorq_broker.wire.tensors import Array
+
+from .._tables.feeding import Rows, gather
+from .formats import open_reader
+from .formats.numbers import parse_cells, parse_number
+from .formats.reader import Block, Fed, Reader
+from .manifest import Manifest, Member
+from .plan import ANY_COLUMN, Chunk, Plan
+from .sources import filesystem, for_each, location_of, look_at, partitions_of, reading
+
+FILE_COLUMNS = {"path": pa.string(), "bytes": pa.binary()}
+
+
+@dataclass
+class Loaded:
+    """A chunk's rows. Places count from its first."""
+
+    groups: list[Rows]
+    carried: dict[str, pa.ChunkedArray]
+    errors: dict[int, str]
+
+
+class Dataset(ExitStack):
+    """Keeps the last file open, since the next chunk most often lies just ahead."""
+
+    def __init__(self, plan: Plan, manifest: Manifest | None) -> None:
+        super().__init__()
+        self.plan = plan
+        self._fs, path = filesystem(plan.source)
+        manifest = manifest or Manifest([Member(path, plan.fingerprint, plan.rows, plan.dialect)])
+        self._members, self._carried = manifest.members, manifest.carried
+        self._starts = list(accumulate((member.rows for member in self._members), initial=0))
+        self._open: tuple[Member, Reader] | None = None
+        specs = plan.signature.inputs
+        pairs = {(each, specs[n].dtype) for n, names in plan.columns.items() for each in names}
+        self._missing = {pair: missing_value(plan, *pair) for pair in pairs}
+        self._fed = {pair: Fed(*pair, self._missing[pair] is not None) for pair in sorted(pairs)}
+
+    def load(self, chunk: Chunk, wanted: Array) -> Loaded:
+        """`wanted` has a bool for each row: whether it is to be scored."""
+        alike: dict[object, list[Rows]] = defaultdict(list)
+        carried: dict[str, list[pa.Array]] = {name: [] for name in self.plan.carried}
+        errors: dict[int, str] = {}
+        start = 0
+        for block, rows in self._files(chunk) if self.plan.extras.files else self._blocks(chunk):
+            for group in self._gather(block, wanted[start : start + rows]):
+                shapes = tuple(array.shape[1:] for array in group.inputs.values())
+                alike[shapes].append(Rows(group.places + start, group.inputs))
+            errors |= {start + place: message for place, message in block.errors.items()}
+            for name, pieces in carried.items():
+                column = block.carried[name]
+                pieces.append(
+                    column.cast(self._carried.field(name).type) if self._carried else column
+                )
+            start += rows
+        columns = {name: pa.chunked_array(pieces) for name, pieces in carried.items()}
+        return Loaded([_joined(groups) for groups in alike.values()], columns, errors)
+
+    def _gather(self, block: Block, wanted: Array) -> Iterator[Rows]:
+        wanted = wanted.copy()
+        wanted[list(block.errors)] = False
+        return gather(
+            lambda *pair: block.columns[self._fed[pair]],
+            wanted,
+            self.plan.columns,
+            self.plan.signature,
+            lambda *pair: self._missing[pair],
+            block.errors.setdefault,
+        )
+
+    def _blocks(self, chunk: Chunk) -> Iterator[tuple[Block, int]]:
+        first, left, offset = chunk
+        while left:
+            index = bisect_right(self._starts, first) - 1
+            rows = min(left, self._starts[index + 1] - first)
+            piece = Chunk(first - self._starts[index], rows, offset)
+            yield self._read(self._members[index], piece), rows
+            first, left, offset = first + rows, left - rows, 0
+
+    def _read(self, member: Member, piece: Chunk) -> Block:
+        location = location_of(self._fs, member.path)
+        try:
+            with reading(location):
+                if self._open is None or self._open[0] is not member:
+                    self._open = None
+                    self.close()
+                    opening = open_reader(self._fs, member.path, member.dialect)
+                    self._open = (member, self.enter_context(opening))
+                reader = self._open[1]
+                folders = partitions_of(member.path) if self.plan.extras.has_manifest else {}
+                folders = {n: v for n, v in folders.items() if n not in reader.names}
+                fed = [each for each in self._fed.values() if each.name not in folders]
+                block = reader.read(piece, fed, [n for n in self.plan.carried if n not in folders])
+        finally:
+            if look_at(self._fs, member.path).fingerprint != member.fingerprint:
+                raise Malformed(f"{shown(location)} has changed since this job began")
+        self._add_text(block, {name: [value] * piece.rows for name, value in folders.items()})
+        return block
+
+    def _files(self, chunk: Chunk) -> Iterator[tuple[Block, int]]:
+        """Each file is one row."""
+        paths = [
+            each.path for each in self._members[chunk.first_row : chunk.first_row + chunk.rows]
+        ]
+        found = list(for_each(self._fs, self._content, paths))
+        contents = [each if isinstance(each, bytes) else None for each in found]
+        block = Block(
+            {each: contents for each in self._fed.values() if each.name == "bytes"},
+            {"bytes": pa.array(contents, pa.binary())} if "bytes" in self.plan.carried else {},
+            {place: each for place, each in enumerate(found) if isinstance(each, str)},
+        )
+        folders = [partitions_of(path) for path in paths]
+        used = {*(each.name for each in self._fed.values()), *self.plan.carried} - {"bytes"}
+        texts = {name: [each.get(name, "") for each in folders] for name in used}
+        locations = (
+            location_of(self._fs, path).encode(errors="backslashreplace") for path in paths
+        )
+        self._add_text(block, texts | {"path": [location.decode() for location in locations]})
+        yield block, len(paths)
+
+    def _content(self, path: str) -> bytes | str:
+        """A file's bytes, or why they cannot be had."""
+        try:
+            with self._fs.open(path, "rb", cache_type="none") as file:
+                if file.size > MAX_REQUEST_BYTES:
+                    return f"the file is over the limit of {MAX_REQUEST_BYTES:,} bytes"
+                return bytes(file.read())
+        except (FileNotFoundError, PermissionError) as error:
+            return f"the file cannot be read: {type(error).__name__}"
+
+    def _add_text(self, block: Block, columns: dict[str, list[str]]) -> None:
+        """Add columns that come from the files' names."""
+        for each in self._fed.values():
+            if each.name in columns:
+                block.columns[each] = parse_cells(columns[each.name], each, ".", block.errors)
+        for name in columns.keys() & self.plan.carried:
+            block.carried[name] = pa.array([text or None for text in columns[name]], pa.string())
+
+
+def missing_value(plan: Plan, column: str, dtype: str) -> object:
+    """What a column's empty cells stand for, or `None`."""
+    missing = plan.extras.missing
+    text = missing.get(column, missing.get(ANY_COLUMN))
+    if text is None or dtype == "bytes":
+        return text
+    with suppress(ValueError, ArithmeticError):
+        return parse_number(text, dtype)
+    if column in missing:
+        raise Malformed(f"--missing gives {text!r} for column {column!r}, which is no {dtype}")
+    return None
+
+
+def _joined(groups: list[Rows]) -> Rows:
+    if len(groups) == 1:
+        return groups[0]
+    inputs = {n: np.concatenate([group.inputs[n] for group in groups]) for n in groups[0].inputs}
+    return Rows(np.concatenate([group.places for group in groups]), inputs)

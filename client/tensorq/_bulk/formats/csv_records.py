@@ -1,0 +1,71 @@
+"""Parsing CSV with the standard library, while keeping track of where each record lies."""
+
+import csv
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
+
+from .reader import File
+from .text import Line, read_lines
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    decimal: str | None = None  # None: each cell must show it.
+    names: tuple[str, ...] | list[str] = ()
+    data_offset: int = 0
+    # Plan format 1 has none of the rest, and reads as their defaults do.
+    quotes: bool = True
+    skips_spaces: bool = False
+    counts_empty_rows: bool = False
+
+
+class Record(NamedTuple):
+    cells: list[str]
+    lines: list[Line]  # More than one, if a quoted cell holds a line break.
+    start: int
+    end: int
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(map(str.strip, self.cells))
+
+
+class BadQuote(Malformed):
+    pass
+
+
+def records(file: File, offset: int, dialect: Dialect) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_REQUEST_BYTES))
+    lines = read_lines(file, offset)
+    first: list[Line] = []
+    spanned: list[Line] = []
+
+    def next_line() -> str:
+        spanned.append(first.pop() if first else next(lines))
+        return spanned[-1].text
+
+    keeping, skipping = (
+        csv.reader(
+            iter(next_line, None),
+            delimiter=dialect.delimiter,
+            quoting=csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE,
+            skipinitialspace=skips,
+            strict=True,
+        )
+        for skips in (False, True)
+    )
+    spaced_quote = f'{dialect.delimiter} "'
+    for line in lines:
+        first, spanned = [line], []
+        try:
+            cells = next(skipping if dialect.skips_spaces or spaced_quote in line.text else keeping)
+        except csv.Error as error:
+            cause = error if "expected after" in str(error) else "a quote is never closed"
+            raise BadQuote(
+                f"in the record at byte {line.start:,}, {brief(line.text, 40)}, {cause}; "
+                "if its quotes are plain text, pass --no-quotes"
+            ) from None
+        yield Record(cells, spanned, line.start, spanned[-1].end)

@@ -1,0 +1,132 @@
+"""What the user asks of a bulk job, and the columns that this picks from a file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorq_broker.errors import Malformed, brief
+from tensorq_broker.wire.signatures import Signature
+
+from .._tables.feeding import row_size
+from .._tables.names import Feeds, choose_feeds, find_column, matching
+from .formats.reader import Hints
+from .plan import ANY_COLUMN
+
+
+class Choice(NamedTuple):
+    """Columns, spelled as the file spells them."""
+
+    feeds: Feeds
+    key: str | None
+    keep: list[str]
+    missing: dict[str, str]
+    is_by_order: bool  # The only input takes the file's columns as they come.
+
+    @property
+    def carried(self) -> list[str]:
+        return [*filter(None, [self.key]), *self.keep]
+
+    @property
+    def used(self) -> list[str]:
+        fed = (name for names in self.feeds.values() for name in names)
+        return list(dict.fromkeys([*fed, *self.carried]))
+
+
+@dataclass(frozen=True)
+class Order:
+    """The arguments of `Client.bulk`."""
+
+    model: str
+    source: str
+    out: str
+    columns: Sequence[str] | None = None
+    key: str | None = None
+    signature: str | None = None
+    outputs: Sequence[str] | None = None
+    header: bool | None = None
+    decimal: str | None = None
+    files: bool = False
+    map: Mapping[str, str | Sequence[str]] | None = None
+    keep: Sequence[str] | None = None
+    missing: object = None
+    flat: bool = False
+    retry_failed: bool = False
+    version: int | str | None = None
+    delimiter: str | None = None
+    quotes: bool | None = None
+    count_empty_rows: bool = False
+    model_timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise Malformed(f"decimal is {brief(self.decimal)}; use '.' or ','")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n '):
+            raise Malformed(f"delimiter is {brief(self.delimiter)}; use one character, such as ';'")
+
+    def hints(self, signature: Signature) -> Hints:
+        mapped, carried = self._mapped(signature), [*as_list(self.key), *as_list(self.keep)]
+        is_by_order = len(signature.inputs) == 1 and not mapped
+        unmapped = (
+            [] if is_by_order and carried else [n for n in signature.inputs if n not in mapped]
+        )
+        dtypes = [spec.dtype for spec in signature.inputs.values()]
+        return Hints(
+            names=[*unmapped, *(name for names in mapped.values() for name in names), *carried],
+            needs_names=bool(carried) or not is_by_order,
+            reads_numbers=any(dtype != "bytes" for dtype in dtypes),
+            reads_text=bool(carried) or "bytes" in dtypes,
+            header=self.header,
+            decimal=self.decimal,
+            delimiter=self.delimiter,
+            quotes=self.quotes,
+            count_empty_rows=self.count_empty_rows,
+        )
+
+    def choose(self, signature: Signature, names: Sequence[str], in_order: Sequence[str]) -> Choice:
+        key = find_column(self.key, names) if self.key else None
+        kept = [*(["path"] if self.files else []), *as_list(self.keep)]
+        keep = [n for n in dict.fromkeys(find_column(n, names) for n in kept) if n != key]
+        specs, mapped = signature.inputs, self._mapped(signature)
+        is_by_order = len(specs) == 1 and not mapped and not matching(next(iter(specs)), names)
+        features = [name for name in in_order if name != key]
+        if is_by_order and row_size(*specs.values()) != len(features):
+            features = [name for name in features if name not in keep] or features
+        if is_by_order and not features:
+            raise Malformed("it has no column but the key")
+        feeds = choose_feeds(specs, names, features, mapped)
+        if (optional := getattr(signature, "optional", None)) is not None:
+            for name in sorted(specs.keys() - feeds.keys() - {*optional}):
+                raise Malformed(
+                    f"it has no column {brief(name)}; its columns are {brief([*names], 300)}; "
+                    f"to feed that input from another column, pass --map {name}=COLUMN"
+                )
+        given = self.missing if isinstance(self.missing, Mapping) else {ANY_COLUMN: self.missing}
+        missing = {
+            name if name == ANY_COLUMN else find_column(name, names): (
+                value.decode() if isinstance(value, bytes) else str(value)
+            )
+            for name, value in given.items()
+            if value is not None
+        }
+        return Choice(feeds, key, keep, missing, is_by_order)
+
+    def _mapped(self, signature: Signature) -> Feeds:
+        inputs, mapped = list(signature.inputs), {}
+        if not inputs:
+            raise Malformed("the model takes no input, so it has no use for rows")
+        if self.columns:
+            if len(inputs) != 1 or self.map:
+                raise Malformed(
+                    f"--columns is for a model with one input, and this one has {inputs}; "
+                    "pass --map INPUT=COLUMN instead, and not both"
+                )
+            mapped[inputs[0]] = as_list(self.columns)
+        for name, columns in (self.map or {}).items():
+            if len(found := matching(name, inputs)) != 1:
+                raise Malformed(f"there is no input {brief(name)}; the model takes {inputs}")
+            mapped[found[0]] = as_list(columns)
+        return mapped
+
+
+def as_list(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) and names else list(names or ())
