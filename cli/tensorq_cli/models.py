@@ -16,7 +16,9 @@ ModelPath = Annotated[
 ]
 
 
-@with_settings(["max_batch_size", "batching", "devices", "onednn", "xla", "batch_sizes"])
+@with_settings(
+    ["max_batch_size", "batching", "devices", "onednn", "xla", "batch_sizes", "op_library"]
+)
 def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
     """Load and run a model with no Redis, and say how it will be batched."""
     from tensorq_worker.admission.served import describe
@@ -28,7 +30,7 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
     version = load_once(path, given, runtime.prepare)
     signatures = {
         name: {
-            **asdict(served.signature),
+            **asdict(version.published[name]),
             "merges": served.merging.verdict.merges if served.merging.verdict.is_final else None,
             "reason": served.merging.verdict.reason,
             "call": _call(version.model_name, name, served.signature),
@@ -49,7 +51,8 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
             ("out", served.signature.outputs),
         ):
             for key, spec in specs.items():
-                say(f"  {side}  {key}: {spec}")
+                is_optional = specs is served.signature.inputs and key in served.fitter.optional
+                say(f"  {side}  {key}: {spec}{', optional' if is_optional else ''}")
         say(f"  {describe(served.merging.verdict)}")
         if served.refusal:
             say(f"  it raised on made-up input: {served.refusal}")
@@ -59,7 +62,8 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
 
 
 def _call(model: str, name: str, signature: Signature) -> str:
-    inputs = ", ".join(f"{key!r}: {_example(spec)}" for key, spec in signature.inputs.items())
+    needed = {k: s for k, s in signature.inputs.items() if k not in (signature.optional or ())}
+    inputs = ", ".join(f"{key!r}: {_example(spec)}" for key, spec in needed.items())
     named = "" if name == "serving_default" else f", signature={name!r}"
     return f"client.predict({model!r}, {{{inputs}}}{named})"
 
@@ -68,10 +72,13 @@ def _example(spec: TensorSpec) -> str:
     shape = tuple(
         1 if size is None else size for size in ((1,) if spec.shape is None else spec.shape)
     )
-    shape = shape[1:] if spec.ragged else shape
-    values = (
-        f"np.full({shape}, b'', object)"
-        if spec.dtype == "bytes"
-        else f"np.zeros({shape}, {spec.dtype!r})"
-    )
-    return f"tensorq.Ragged({values}, [0, 1])" if spec.ragged else values
+    example = _filled(spec.dtype, (1,) if spec.sparse else shape[spec.ragged_rank :])
+    if spec.sparse:
+        return f"tensorq.Sparse([{[0] * len(shape)}], {example}, {shape})"
+    return "tensorq.Ragged(" * spec.ragged_rank + example + ", [0, 1])" * spec.ragged_rank
+
+
+def _filled(dtype: str, shape: tuple[int, ...]) -> str:
+    if dtype == "bytes":
+        return f"np.full({shape}, 'some text')"
+    return f"np.zeros({shape}, {dtype!r})"

@@ -19,10 +19,13 @@ from .tensors import (
     MAX_RANK,
     Array,
     Ragged,
+    Sparse,
     Tensor,
     Tensors,
     as_tensors,
+    components_of,
     copied,
+    from_components,
 )
 
 MAX_REQUEST_BYTES = 64 * 2**20
@@ -31,7 +34,13 @@ _MAX_CONTAINERS = 8 * MAX_TENSORS
 # An empty tensor costs no bytes however long its other axes are, so they have their own limit.
 _MAX_EMPTY_EXTENT = 2**24
 _NUMERIC = frozenset(dtype for dtype in DTYPES.values() if not dtype.hasobject)
-_FIELDS = frozenset({"dtype", "shape", "data", "row_splits"})
+_DENSE_FIELDS = {"dtype", "shape", "data"}
+_FURTHER_FIELDS: list[set[str]] = [
+    set(),
+    {"row_splits"},
+    {"row_splits", "inner_splits"},
+    {"indices", "dense_shape"},
+]
 
 
 class TooLarge(Malformed):
@@ -46,7 +55,7 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
     """Pack tensors whose dtypes are the format's, as `as_tensors` returns them."""
     parts = [] if BARE in tensors else [_map_header(len(tensors))]
     for name, tensor in tensors.items():
-        if isinstance(tensor, Ragged) or tensor.dtype.hasobject:
+        if isinstance(tensor, Ragged | Sparse) or tensor.dtype.hasobject:
             parts += (_key(name), msgpack.packb(_as_map(tensor)))
         else:
             parts += (_dense_header(name, tensor.dtype, tensor.shape), tensor.tobytes())
@@ -75,7 +84,7 @@ def _least_size(value: Any, depth: int = 0) -> int:
         return sum(len(text) for text in value.flat if isinstance(text, str | bytes))
     if isinstance(value, str | bytes | bytearray):
         return len(value)
-    if isinstance(value, Ragged):
+    if isinstance(value, Ragged | Sparse):
         return _least_size(value.values)
     if isinstance(value, Mapping) and not depth:
         return sum(_least_size(each, 1) for each in value.values())
@@ -96,7 +105,7 @@ def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> 
     """
     columns = [_repeated(_map_header(len(tensors)), parts)]
     for name, tensor in tensors.items():
-        if isinstance(tensor, Ragged) or tensor.dtype.hasobject:
+        if isinstance(tensor, Ragged | Sparse) or tensor.dtype.hasobject:
             return None
         shape = tensor.shape[1:] if drop_axis else (len(tensor) // parts, *tensor.shape[1:])
         data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
@@ -183,7 +192,7 @@ def _rows(stack: Array) -> Iterator[Array]:
 
 def _remember(payload: bytes, tensors: Tensors) -> None:
     # Text has no fixed place, and a bool must be made 0 or 1.
-    dense = [t for t in tensors.values() if not isinstance(t, Ragged) and t.dtype.kind not in "Ob"]
+    dense = [t for t in tensors.values() if isinstance(t, np.ndarray) and t.dtype.kind not in "Ob"]
     if dense and len(dense) == len(tensors) and max(map(len, tensors)) <= 256:
         headers = [_dense_header(n, t.dtype, t.shape) for n, t in zip(tensors, dense, strict=True)]
         if BARE not in tensors:
@@ -222,14 +231,22 @@ def _bare_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
 
 def _as_map(tensor: Tensor) -> dict[str, object]:
     if isinstance(tensor, Ragged):
-        return {**_as_map(tensor.values), "row_splits": tensor.row_splits.tolist()}
+        values, outer, *inner = components_of(tensor)
+        more = {"inner_splits": [splits.tolist() for splits in inner]} if inner else {}
+        return {**_as_map(values), "row_splits": outer.tolist(), **more}
+    if isinstance(tensor, Sparse):
+        indices = tensor.indices.tobytes()
+        return {**_as_map(tensor.values), "indices": indices, "dense_shape": tensor.shape}
     data = tensor.ravel().tolist() if tensor.dtype.hasobject else tensor.tobytes()
     return {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data": data}
 
 
 def _from_map(fields: object) -> Tensor:
-    if not isinstance(fields, dict) or not _FIELDS - {"row_splits"} <= fields.keys() <= _FIELDS:
-        raise Malformed("a tensor is a map of dtype, shape, data and, if ragged, row_splits")
+    if not isinstance(fields, dict) or fields.keys() ^ _DENSE_FIELDS not in _FURTHER_FIELDS:
+        raise Malformed(
+            "a tensor is a map of dtype, shape and data; if ragged, also row_splits and perhaps "
+            "inner_splits; if sparse, also indices and dense_shape"
+        )
     dtype, shape = fields["dtype"], fields["shape"]
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise Malformed(f"dtype must be one of {', '.join(DTYPES)}")
@@ -239,11 +256,26 @@ def _from_map(fields: object) -> Tensor:
         raise Malformed(f"shape {shape} is too large for an empty tensor")
     read = _read_text if dtype == "bytes" else _read_numbers
     values = read(fields["data"], dtype, shape).reshape(shape)
-    if "row_splits" not in fields:
-        return values
-    if not _is_counts(fields["row_splits"]):
+    if "row_splits" in fields:
+        return _read_ragged(values, fields["row_splits"], fields.get("inner_splits", []))
+    if "indices" in fields:
+        return _read_sparse(values, fields["indices"], fields["dense_shape"])
+    return values
+
+
+def _read_ragged(values: Array, row_splits: object, inner_splits: object) -> Tensor:
+    if not isinstance(inner_splits, list) or len(inner_splits) + values.ndim > MAX_RANK:
+        raise Malformed(f"inner_splits must be a list of row_splits, for at most {MAX_RANK} axes")
+    if not all(map(_is_counts, [row_splits, *inner_splits])):
         raise Malformed("row_splits must be a list of integers, none negative")
-    return Ragged(values, fields["row_splits"])
+    return from_components([values, row_splits, *inner_splits])
+
+
+def _read_sparse(values: Array, indices: object, dense_shape: Any) -> Sparse:
+    if not _is_counts(dense_shape):
+        raise Malformed("dense_shape must be a list of integers, none negative")
+    shape = [values.size, len(dense_shape)]
+    return Sparse(_read_numbers(indices, "int64", shape).reshape(shape), values, dense_shape)
 
 
 def _is_counts(value: object) -> bool:

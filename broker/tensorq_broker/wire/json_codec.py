@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 from ..errors import Malformed, brief
-from .tensors import BARE, MAX_RANK, Ragged, Tensor, Tensors, as_array
+from .tensors import BARE, MAX_RANK, Sparse, Tensor, Tensors, as_array, from_components
 
 # An empty list is 3 bytes of JSON and 64 of memory, so lists without values in them are limited.
 _SPARE_CONTAINERS, _CONTAINERS_PER_VALUE = 2**20, 2
@@ -53,13 +53,11 @@ def by_name(document: object) -> dict[str, object]:
 
 
 def as_tensor(name: str, value: object, dtype: str | None = None) -> Tensor:
-    """One parsed value as a tensor. Rows of different lengths make it ragged."""
+    """One parsed value as a tensor. Lists of different lengths make it ragged."""
     try:
-        is_rows = isinstance(value, list) and all(isinstance(row, list) for row in value)
-        if isinstance(value, list) and is_rows and len(set(map(len, value))) > 1:
-            values = as_array(list(chain.from_iterable(value)), dtype)
-            return Ragged(values, [0, *accumulate(map(len, value))])
-        return as_array(value, dtype)
+        if isinstance(value, dict) and value.keys() == {"indices", "values", "shape"}:
+            return Sparse(value["indices"], as_array(value["values"], dtype), value["shape"])
+        return _from_lists(value, dtype) if isinstance(value, list) else as_array(value, dtype)
     except Malformed as error:
         raise Malformed(f"{brief(name)}: {error}" if name else str(error)) from None
 
@@ -68,6 +66,20 @@ def encode(tensors: Mapping[str, Tensor], strict: bool = False) -> str:
     """`NaN`, `Infinity` and `-Infinity` stand bare, or with `strict` in quotes, as JSON allows."""
     text = json.dumps({name: tensor.tolist() for name, tensor in tensors.items()}, default=_plain)
     return _STRING_OR_NON_FINITE.sub(lambda m: m[1] or f'"{m[2]}"', text) if strict else text
+
+
+def _from_lists(items: list[Any], dtype: str | None) -> Tensor:
+    axes: list[list[int]] = []  # For each axis after the first, the lengths of its lists.
+    while items and all(isinstance(item, list) for item in items):
+        axes.append(list(map(len, items)))
+        if len(axes) >= MAX_RANK:
+            raise Malformed(f"the lists are nested too deeply; the limit is {MAX_RANK} axes")
+        items = list(chain.from_iterable(items))
+    values = as_array(items, dtype)
+    while axes and len(set(axes[-1])) == 1:
+        lengths = axes.pop()
+        values = values.reshape(len(lengths), lengths[0], *values.shape[1:])
+    return from_components([values, *([0, *accumulate(lengths)] for lengths in axes)])
 
 
 def _check_containers(text: bytes) -> None:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..errors import Malformed, brief
+from .dtypes import BFLOAT16
 
 Shape = tuple[int | None, ...]
 
@@ -17,21 +18,39 @@ class TensorSpec:
     dtype: str
     shape: Shape | None
     ragged: bool = False
+    ragged_rank: int = 0  # How many axes after the first are ragged.
+    sparse: bool = False
+    # The model's dtype is bfloat16, whose values travel as float32.
+    bfloat16: bool = field(default=False, compare=False)
+    # A ragged or sparse input may also be sent as plain arrays, under these names.
+    components: tuple[str, ...] = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ragged_rank", self.ragged_rank or int(self.ragged))
+
+    @property
+    def declared_dtype(self) -> str:
+        """The dtype that the model rounds this input to."""
+        return BFLOAT16 if self.bfloat16 else self.dtype
 
     @property
     def has_free_rows(self) -> bool:
         return self.shape is not None and self.shape[:1] == (None,)
 
     def __str__(self) -> str:
-        return f"{'ragged ' if self.ragged else ''}{self.dtype} {format_shape(self.shape)}"
+        form = "ragged " if self.ragged else "sparse " if self.sparse else ""
+        return f"{form}{self.declared_dtype} {format_shape(self.shape)}"
 
 
 @dataclass(frozen=True)
 class Signature:
-    """One way to call a model."""
+    """One way to call a model. `optional` and `padded` are `None` if its workers do not say."""
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
+    # The inputs that a request may leave out, and those that workers pad along axis 1.
+    optional: tuple[str, ...] | None = field(default=None, compare=False)
+    padded: tuple[str, ...] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -66,13 +85,23 @@ def loads(text: bytes | str) -> dict[str, Signature]:
 
 
 def from_fields(fields: dict[str, Any]) -> Signature:
-    return Signature(_specs(fields["inputs"]), _specs(fields["outputs"]))
+    inputs, outputs = (
+        {name: _spec(spec) for name, spec in fields[side].items()} for side in ("inputs", "outputs")
+    )
+    return Signature(inputs, outputs, _tuple(fields.get("optional")), _tuple(fields.get("padded")))
 
 
-def _specs(specs: dict[str, Any]) -> dict[str, TensorSpec]:
-    return {
-        name: TensorSpec(
-            spec["dtype"], None if spec["shape"] is None else tuple(spec["shape"]), spec["ragged"]
-        )
-        for name, spec in specs.items()
-    }
+def _spec(fields: dict[str, Any]) -> TensorSpec:
+    return TensorSpec(
+        fields["dtype"],
+        _tuple(fields["shape"]),
+        fields["ragged"],
+        fields.get("ragged_rank", 0),
+        fields.get("sparse", False),
+        fields.get("bfloat16", False),
+        tuple(fields.get("components", ())),
+    )
+
+
+def _tuple(items: list[Any] | None) -> tuple[Any, ...] | None:
+    return None if items is None else tuple(items)

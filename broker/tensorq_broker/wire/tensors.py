@@ -1,46 +1,48 @@
-"""The values that travel: NumPy arrays of a few dtypes, and ragged tensors made of them."""
+"""The values that travel: NumPy arrays, and the ragged and sparse tensors made of them."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import Malformed, brief
-from .casting import EXACT_IN_FLOAT64, Number, cast_array
-from .dtypes import BFLOAT16
+from .arrays import MAX_RANK as MAX_RANK
+from .arrays import as_array as as_array
 from .dtypes import DTYPE_NAMES as DTYPE_NAMES
 from .dtypes import DTYPES as DTYPES
 from .dtypes import Array as Array
 
 BARE = ""  # The name of a tensor sent without one, to a model with one input.
-MAX_RANK = 32
 
 
 @dataclass(frozen=True, init=False, eq=False)
 class Ragged:
-    """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`."""
+    """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
 
-    values: Array
+    For a second ragged axis, `values` is itself a `Ragged`.
+    """
+
+    values: Any  # An array, or a Ragged.
     row_splits: NDArray[np.int64]
 
-    def __init__(self, values: ArrayLike, row_splits: ArrayLike) -> None:
-        array, splits = as_array(values), as_array(row_splits)
-        if array.ndim == 0:
+    def __init__(self, values: "ArrayLike | Ragged", row_splits: ArrayLike) -> None:
+        inner = values if isinstance(values, Ragged) else as_array(values)
+        splits = as_array(row_splits)
+        if not inner.shape:
             raise Malformed("the values of a ragged tensor need at least one axis")
         if splits.ndim != 1 or splits.size == 0 or splits.dtype.kind not in "iu":
             raise Malformed("row_splits must be a flat list of integers that starts with 0")
-        if splits[0] != 0 or splits[-1] != len(array) or (splits[1:] < splits[:-1]).any():
-            raise Malformed(f"row_splits must rise from 0 to the number of values, {len(array)}")
-        object.__setattr__(self, "values", array)
+        if splits[0] != 0 or splits[-1] != len(inner) or (splits[1:] < splits[:-1]).any():
+            raise Malformed(f"row_splits must rise from 0 to the number of values, {len(inner)}")
+        object.__setattr__(self, "values", inner)
         object.__setattr__(self, "row_splits", splits.astype(np.int64))
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
+        return values_of(self).dtype
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -49,9 +51,9 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.row_splits) - 1
 
-    def __getitem__(self, row: int) -> Array:
+    def __getitem__(self, row: int) -> Any:
         row = range(len(self))[row]
-        return self.values[self.row_splits[row] : self.row_splits[row + 1]]
+        return slice_rows(self.values, self.row_splits[row], self.row_splits[row + 1])
 
     def copy(self) -> "Ragged":
         return Ragged(self.values.copy(), self.row_splits)
@@ -60,15 +62,93 @@ class Ragged:
         return [self[row].tolist() for row in range(len(self))]
 
 
-Tensor: TypeAlias = Array | Ragged
+@dataclass(frozen=True, init=False, eq=False)
+class Sparse:
+    """A tensor of `shape` that is empty but for `values[i]` at each position `indices[i]`."""
+
+    indices: NDArray[np.int64]
+    values: Array
+    shape: tuple[int, ...]
+
+    def __init__(self, indices: ArrayLike, values: ArrayLike, shape: ArrayLike) -> None:
+        at, array, sizes = as_array(indices, "int64"), as_array(values), as_array(shape, "int64")
+        if sizes.ndim != 1 or not 1 <= len(sizes) <= MAX_RANK or (sizes < 0).any():
+            raise Malformed(f"a sparse tensor's shape is 1 to {MAX_RANK} integers, none negative")
+        at = at if at.size else at.reshape(0, len(sizes))
+        if array.ndim != 1 or at.shape != (len(array), len(sizes)):
+            raise Malformed(
+                f"a sparse tensor needs flat values, and a row of {len(sizes)} indices for each; "
+                f"the values have shape {array.shape}, and the indices {at.shape}"
+            )
+        if len(outside := at[((at < 0) | (at >= sizes)).any(axis=1)]):
+            raise Malformed(f"index {outside[0].tolist()} is outside the shape {sizes.tolist()}")
+        object.__setattr__(self, "indices", at)
+        object.__setattr__(self, "values", array)
+        object.__setattr__(self, "shape", tuple(sizes.tolist()))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def copy(self) -> "Sparse":
+        return Sparse(self.indices.copy(), self.values.copy(), self.shape)
+
+    def tolist(self) -> dict[str, list[Any]]:
+        """Its `indices`, `values` and `shape`, each as a list."""
+        indices, values = self.indices.tolist(), self.values.tolist()
+        return {"indices": indices, "values": values, "shape": list(self.shape)}
+
+
+Tensor: TypeAlias = Array | Ragged | Any  # Or Sparse.
 Tensors: TypeAlias = dict[str, Tensor]
+
+
+def components_of(tensor: Tensor) -> list[Array]:
+    """The plain arrays that a tensor is made of, in TensorFlow's order."""
+    if isinstance(tensor, Ragged):
+        values, *inner_splits = components_of(tensor.values)
+        return [values, tensor.row_splits, *inner_splits]
+    if isinstance(tensor, Sparse):
+        return [tensor.indices, tensor.values, np.array(tensor.shape, np.int64)]
+    return [tensor]
+
+
+def from_components(arrays: Sequence[Any], sparse: bool = False) -> Tensor:
+    """The reverse of `components_of`."""
+    if sparse:
+        return Sparse(*arrays)
+    tensor: Array | Ragged = reduce(Ragged, reversed(arrays[1:]), arrays[0])
+    return tensor
+
+
+def values_of(tensor: Tensor) -> Array:
+    """The array that holds a tensor's values."""
+    return values_of(tensor.values) if isinstance(tensor, Ragged | Sparse) else tensor
+
+
+def size_of(tensor: Tensor) -> int:
+    """The bytes that a tensor holds, its text included."""
+    values = values_of(tensor)
+    text = sum(map(len, values.flat)) if values.dtype.hasobject else 0
+    return text + sum([array.nbytes for array in components_of(tensor)])
 
 
 def map_values(convert: Callable[[Array], Array], tensor: Tensor) -> Tensor:
     """The same tensor, with its values converted."""
-    if isinstance(tensor, Ragged):
-        return Ragged(convert(tensor.values), tensor.row_splits)
-    return convert(tensor)
+    if isinstance(tensor, Sparse):
+        return Sparse(tensor.indices, convert(tensor.values), tensor.shape)
+    values, *splits = components_of(tensor)
+    return from_components([convert(values), *splits])
+
+
+def slice_rows(tensor: Array | Ragged, start: int, stop: int) -> Array | Ragged:
+    if not isinstance(tensor, Ragged):
+        return tensor[start:stop]
+    splits = tensor.row_splits[start : stop + 1]
+    return Ragged(slice_rows(tensor.values, splits[0], splits[-1]), splits - splits[0])
 
 
 def copied(tensors: Tensors) -> Tensors:
@@ -79,123 +159,13 @@ def copied(tensors: Tensors) -> Tensors:
 def as_tensors(inputs: object) -> Tensors:
     """Convert a caller's inputs: one array-like, or a mapping of them."""
     if not isinstance(inputs, Mapping):
-        return {BARE: inputs if isinstance(inputs, Ragged) else as_array(inputs)}
+        return {BARE: inputs if isinstance(inputs, Ragged | Sparse) else as_array(inputs)}
     tensors: Tensors = {}
     for name, value in inputs.items():
         if not isinstance(name, str) or name == BARE:
             raise Malformed(f"an input's name must be non-empty text, not {brief(name)}")
         try:
-            tensors[name] = value if isinstance(value, Ragged) else as_array(value)
+            tensors[name] = value if isinstance(value, Ragged | Sparse) else as_array(value)
         except Malformed as error:
             raise Malformed(f"{brief(name)}: {error}") from None
     return tensors
-
-
-def as_array(value: object, dtype: str | None = None) -> Array:
-    """Convert an array, list, number, Decimal, str or bytes to an array that can be sent.
-
-    With the `dtype` that a model declares, the values go straight to it, by `cast_array`'s rule.
-    Without one, they get a dtype that holds every one of them exactly, or are refused.
-    """
-    array = _unrounded(value)
-    if dtype is not None:
-        return cast_array("", array, dtype)
-    if array.dtype.hasobject and array.size and not isinstance(array.flat[0], bytes):
-        return _in_one_dtype(array)
-    return array
-
-
-def _unrounded(value: object) -> Array:
-    """An array of the format; or an object array of Python numbers, if NumPy would round them."""
-    if type(value) is np.ndarray and value.dtype in DTYPE_NAMES and value.dtype.kind != "O":
-        return value
-    try:
-        types = _leaf_types(value)
-        if any(issubclass(each, np.ma.MaskedArray) for each in types):
-            raise Malformed("a masked array would lose its mask; send array.filled(...)")
-        # Text is never left to np.asarray, which pads every item to the longest.
-        has_text = any(issubclass(each, str | bytes) for each in types)
-        array = np.asarray(value, dtype=object if has_text else None)
-    except Malformed:
-        raise
-    except ValueError:
-        raise Malformed(
-            "the lists are uneven or too deep; send rows of different lengths as tensorq.Ragged"
-        ) from None
-    if array.dtype.kind in "OSUT":
-        return _as_objects(value)
-    if array.dtype.name == BFLOAT16:
-        return array.astype(np.float32)
-    dtype = array.dtype.newbyteorder("<")
-    if dtype not in DTYPE_NAMES:
-        raise Malformed(f"dtype {array.dtype} cannot be sent; use one of {', '.join(DTYPES)}")
-    # NumPy makes floats of integers that stand beside a float, or that need both int64 and uint64.
-    may_mix = isinstance(value, list | tuple | range) and types != {float} and dtype.kind in "fc"
-    if may_mix and (np.abs(array.real) >= np.float64(EXACT_IN_FLOAT64)).any():
-        numbers = np.array([_plain(item) for item in np.asarray(value, object).flat], object)
-        if ((numbers != array.ravel().astype(object)) & ~np.isnan(array.ravel())).any():
-            return _as_objects(value)
-    return array.astype(dtype, copy=False)
-
-
-def _leaf_types(value: object, depth: int = 0) -> set[type]:
-    """The types of whatever nested lists and tuples hold."""
-    if not isinstance(value, list | tuple):
-        return {type(value)}
-    if depth >= MAX_RANK:
-        raise ValueError
-    types: set[type] = set(map(type, value))
-    if any(issubclass(each, list | tuple) for each in types):
-        return set().union(*(_leaf_types(item, depth + 1) for item in value))
-    return types
-
-
-def _as_objects(value: object) -> Array:
-    """An object array that holds only bytes, or only Python numbers."""
-    given = np.asarray(value, dtype=object)
-    items = given.ravel().tolist()
-    convert = _as_bytes if items and isinstance(items[0], str | bytes) else _as_number
-    return np.array([convert(item) for item in items], object).reshape(given.shape)
-
-
-def _in_one_dtype(numbers: Array) -> Array:
-    for dtype in ("int64", "uint64"):
-        with suppress(Malformed):
-            return cast_array("", numbers, dtype)
-    floats = cast_array("", numbers, "float64")
-    rounded = numbers[(numbers != floats.astype(object)) & ~np.isnan(floats)]
-    if len(rounded):
-        raise Malformed(
-            f"no dtype holds all of its numbers exactly: float64 would round {brief(rounded[0])}; "
-            "send a NumPy array of the model's dtype"
-        )
-    return floats
-
-
-def _plain(item: object) -> object:
-    """A NumPy number as a Python one, which compares exactly."""
-    if isinstance(item, np.generic | np.ndarray) and not item.ndim and item.dtype.kind not in "mM":
-        return item.item()
-    return item
-
-
-def _as_number(item: object) -> Number:
-    number = item if type(item) in (int, float) else _plain(item)
-    if not isinstance(number, Number) or (isinstance(number, Decimal) and number.is_snan()):
-        raise _mixed(item)
-    return number
-
-
-def _as_bytes(item: object) -> bytes:
-    if isinstance(item, bytes):
-        return bytes(item)
-    if not isinstance(item, str):
-        raise _mixed(item)
-    try:
-        return item.encode()
-    except UnicodeEncodeError:
-        raise Malformed(f"{brief(item)} is not valid Unicode") from None
-
-
-def _mixed(item: object) -> Malformed:
-    return Malformed(f"a tensor holds only numbers or only text, in even lists: {brief(item)}")

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from tensorq import Ragged
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire import codec, json_codec
-from tensorq_broker.wire.tensors import BARE, DTYPES
+from tensorq_broker.wire.tensors import BARE, DTYPES, Sparse
 
 NUMERIC = st.sampled_from([name for name in DTYPES if name != "bytes"])
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
@@ -77,6 +77,20 @@ def test_ragged_round_trips():
     assert round_trip({"r": Ragged([1, 2, 3], [0, 0, 3])})["r"].tolist() == [[], [1, 2, 3]]
 
 
+@pytest.mark.parametrize(
+    ("tensor", "as_lists"),
+    [
+        (Ragged(Ragged([1, 2, 3], [0, 1, 1, 3]), [0, 2, 3]), [[[1], []], [[2, 3]]]),
+        (Ragged(Ragged([1, 2, 3], [0, 1, 3]), [0, 1, 2]), [[[1]], [[2, 3]]]),
+        (Sparse([[0, 2]], [7], [2, 3]), {"indices": [[0, 2]], "values": [7], "shape": [2, 3]}),
+        (Sparse([], [], [2**40]), {"indices": [], "values": [], "shape": [2**40]}),
+    ],
+)
+def test_sparse_and_doubly_ragged_round_trip_in_msgpack_and_json(tensor, as_lists):
+    assert round_trip({"x": tensor})["x"].tolist() == as_lists
+    assert json_codec.decode(json_codec.encode({"x": tensor}))["x"].tolist() == as_lists
+
+
 def test_same_length_with_another_header_is_not_mistaken():
     round_trip(np.zeros((2, 3), np.float32))
     assert round_trip(np.zeros((3, 2), np.float32))[BARE].shape == (3, 2)
@@ -121,6 +135,10 @@ def tensor(**changes):
         (tensor(dtype="bytes", data=[b"a", 1]), "flat array"),
         (tensor(row_splits=[0, 2, 1, 2]), "must rise"),
         (tensor(row_splits=[0, 2**64 - 1]), "row_splits"),
+        (tensor(row_splits=[0, 2], inner_splits=[[0, 2]]), "must rise"),
+        (tensor(row_splits=[0, 2], inner_splits=[[0, 1, 2]] * 99), "at most 32 axes"),
+        (tensor(indices=b"", dense_shape=[9]), "takes 16 bytes"),
+        (tensor(indices=np.int64([0, 9]).tobytes(), dense_shape=[9]), r"index \[9\] is outside"),
         (tensor(extra=1), "a tensor is a map"),
     ],
 )
@@ -133,7 +151,9 @@ ATOMS = st.one_of(
     st.none(), st.integers(-(2**63), 2**64 - 1), st.integers(0, 3), st.binary(), st.text()
 )
 VALUES = st.recursive(ATOMS | st.sampled_from(list(DTYPES)), st.lists, max_leaves=5)
-FIELDS = st.sampled_from(["dtype", "shape", "data", "row_splits"])
+FIELDS = st.sampled_from(
+    ["dtype", "shape", "data", "row_splits", "inner_splits", "indices", "dense_shape"]
+)
 MUTATED = st.builds(
     lambda at, byte: tensor()[:at] + bytes([byte]) + tensor()[at + 1 :],
     st.integers(0, len(tensor())),

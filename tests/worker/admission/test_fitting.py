@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 
-from tensorq import Ragged
+from tensorq import Ragged, TensorSpec
 from tensorq_broker.errors import Malformed
-from tensorq_broker.wire import codec
+from tensorq_broker.wire import codec, signatures
+from tensorq_broker.wire.tensors import Sparse
 from tensorq_worker.model.protocol import LoadError
 from tests.support.models import Function, spec, version_of
 
@@ -31,6 +34,62 @@ def test_a_request_without_the_first_axis_is_one_row_only_if_every_input_lacks_i
     assert (inputs["a"].shape, inputs["b"].shape, form.is_one_row) == ((1, 2), (1,), True)
     with pytest.raises(Malformed, match=r"'a' has shape \(2\); m takes float32 \(\?, 2\)"):
         fit(specs, {"a": [1, 2], "b": [3]})
+
+
+def test_a_number_or_a_string_for_a_column_is_one_row():
+    fitter = served_with({"age": spec(None, 1), "n": spec(None), "v": spec(None, 2)}).fitter
+    payload = codec.encode_inputs({"age": 30, "n": 1, "v": [1, 2]})
+    for _ in range(2):  # The second time its layout is known.
+        inputs, form = fitter.fit_payload(payload)
+        assert (inputs["age"].tolist(), inputs["n"].tolist(), form.is_one_row) == (
+            [[30]],
+            [1],
+            True,
+        )
+    assert [t.shape for t in fitter.fit_alike([payload] * 3).values()] == [(3, 1), (3,), (3, 2)]
+    assert fit({"city": spec(None, 1, dtype="bytes")}, "Oslo")[0]["city"].tolist() == [[b"Oslo"]]
+
+
+@pytest.mark.parametrize(
+    ("given", "taken", "remedy"),
+    [
+        ((3,), (None, 1), "x.reshape(3, 1)"),
+        ((3, 1), (None,), "x.reshape(3)"),
+        ((28, 28), (None, 28, 28, 1), "x.reshape(1, 28, 28, 1)"),
+        ((5, 28, 28), (None, 28, 28, 1), "x.reshape(5, 28, 28, 1)"),
+        ((5, 784), (None, 28, 28, 1), "x.reshape(5, 28, 28, 1)"),
+        ((5, 28, 28), (None, 784), "x.reshape(5, 784)"),
+        ((5, 1, 7), (None, None), "x.reshape(5, 7)"),
+        ((4,), (2, 2), "x.reshape(2, 2)"),
+        ((1,), (), "x.reshape(())"),
+        ((4, 9), (None, 4), "x.T"),
+        ((2, 3, 8, 8), (None, 8, 8, 3), "np.moveaxis(x, 1, 3)"),
+        ((3, 8, 8), (None, 8, 8, 3), "np.moveaxis(x, 0, 2)"),
+        ((1, 16, 16, 3), (None, 8, 8, 3), None),
+        ((2, 5), (None, 4), None),
+    ],
+)
+def test_a_shape_that_does_not_fit_is_told_what_would(given, taken, remedy):
+    x, specs = np.zeros(given), {"x": spec(*taken)}
+    ending = f"m takes {specs['x']}" + (f"; {remedy} would fit" if remedy else "")
+    with pytest.raises(Malformed, match=rf"^'x' has shape \(.*; {re.escape(ending)}$"):
+        fit(specs, x)
+    if remedy:
+        fit(specs, eval(remedy))
+
+
+def test_a_sparse_tensor_does_only_for_a_sparse_input_and_its_empty_rows_are_limited():
+    with pytest.raises(Malformed, match=r"'x' is sparse; m takes float32"):
+        fit({"x": spec(None, 2)}, Sparse([[0, 1]], [1], [1, 2]))
+    with pytest.raises(Malformed, match="empty rows"):
+        fit({"x": TensorSpec("float32", (None, 2), sparse=True)}, Sparse([], [], [2**40, 2]))
+
+
+def test_what_padding_makes_up_is_published():
+    model = Function(inputs={"ids": spec(None, None), "mask": spec(None, None)})
+    version = version_of(model, warm_up=False, pad={"ids": 0}, mask="mask")
+    (signature,) = signatures.loads(signatures.dumps(version.published)).values()
+    assert (signature.optional, signature.padded) == (("mask",), ("ids", "mask"))
 
 
 def test_rows_that_cost_no_bytes_are_limited():

@@ -1,8 +1,8 @@
-"""Checking one request's inputs against a signature, and bringing them into its form."""
+"""Checking one request's inputs against a signature, and converting them to what it takes."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,10 +10,20 @@ from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.wire import codec, json_codec
 from tensorq_broker.wire.casting import cast_array
 from tensorq_broker.wire.layouts import Layout, known_layout
-from tensorq_broker.wire.signatures import Signature, TensorSpec, format_shape
-from tensorq_broker.wire.tensors import BARE, Array, Ragged, Tensor, Tensors, map_values
+from tensorq_broker.wire.signatures import Shape, Signature, format_shape
+from tensorq_broker.wire.tensors import (
+    BARE,
+    Array,
+    Sparse,
+    Tensor,
+    Tensors,
+    from_components,
+    map_values,
+    values_of,
+)
 
 from ..model.rows import row_count
+from . import shaping
 from .padding import Padding
 
 _Value = TypeVar("_Value")
@@ -30,129 +40,147 @@ class Form(NamedTuple):
 
 
 class Fitter:
+    """Gives a request's inputs as the model takes them, and their form; or raises `Malformed`."""
+
     def __init__(self, model: str, signature: Signature, padding: Padding) -> None:
         self._model = model
         self._specs = signature.inputs
         self._padding = padding
-        # For layouts that were checked: the inputs' names, and the form.
-        self._known: dict[Layout, tuple[list[str], Form]] = {}
+        defaults = set(signature.optional or ()) - padding.fills.keys()
+        self.optional = tuple(n for n in self._specs if n in defaults or n == padding.mask)
+        self._required = [name for name in self._specs if name not in self.optional]
+        self._composites = {name: spec for name, spec in self._specs.items() if spec.components}
+        # For each layout that was checked: its inputs' names and shapes, and its form.
+        self._known: dict[Layout, tuple[dict[str, Shape], Form]] = {}
 
     def fit_payload(self, payload: bytes) -> tuple[Tensors, Form]:
         layout = known_layout(payload)
         if layout and (known := self._known.get(layout)):
-            names, form = known
-            arrays = layout.read(payload).values()
-            return self._cast(names, [a[None] for a in arrays] if form.is_one_row else arrays), form
+            return self._like(known[0], layout.read(payload)), known[1]
         given = codec.decode(payload)
         inputs, form = self.fit(given)
-        is_plain = len(inputs) == len(given) and Ragged not in map(type, inputs.values())
+        is_plain = len(inputs) == len(given) and {*map(type, inputs.values())} == {np.ndarray}
         if is_plain and (layout := known_layout(payload)):
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
-            self._known[layout] = (list(inputs), form)
+            self._known[layout] = ({name: t.shape for name, t in inputs.items()}, form)
         return inputs, form
 
     def fit_alike(self, payloads: Sequence[bytes]) -> Tensors | None:
-        """The rows of payloads of one size; or `None`, unless `fit_payload` has had their like."""
+        """The joined rows of payloads of one size; `None` unless their layout has been checked."""
         layout = known_layout(payloads[0])
         if not (layout and (known := self._known.get(layout))) or layout.size > _MAX_JOINED_BYTES:
             return None
         if not (stack := layout.stack(b"".join(payloads))):
             return None
-        names, form = known
-        if form.is_one_row:
-            return self._cast(names, stack.values())
-        return self._cast(names, [a.reshape(-1, *a.shape[2:]) for a in stack.values()])
+        return self._like({name: (-1, *shape[1:]) for name, shape in known[0].items()}, stack)
 
     def fit_json(self, text: bytes) -> tuple[Tensors, Form]:
         """JSON has no dtypes, so its numbers are read straight into the signature's."""
         values = self._named(json_codec.by_name(json_codec.parse(text, exact=True)))
-        return self.fit(
-            {n: json_codec.as_tensor(n, v, self._specs[n].dtype) for n, v in values.items()}
-        )
+        dtypes = {name: spec.declared_dtype for name, spec in self._specs.items()}
+        for name in self._given_in_components(values):
+            spec = self._specs[name]
+            dtypes |= dict.fromkeys(spec.components, "int64")
+            dtypes[spec.components[spec.sparse]] = spec.declared_dtype
+        return self.fit({n: json_codec.as_tensor(n, v, dtypes[n]) for n, v in values.items()})
 
     def fit(self, given: Mapping[str, Tensor], from_json: bool = False) -> tuple[Tensors, Form]:
-        given = self._named(given)
-        is_one_row = bool(given) and all(_lacks_rows(t, self._specs[n]) for n, t in given.items())
-        inputs: Tensors = {}
-        for name, tensor in given.items():
-            spec = self._specs[name]
-            shaped = self._shaped(name, tensor, is_one_row)
-            inputs[name] = _cast(name, shaped, spec)
+        given = self._assembled(self._named(given))
+        lack_rows = (shaping.lacks_rows(t, self._specs[name]) for name, t in given.items())
+        is_one_row = bool(given) and all(lack_rows)
+        inputs = {name: self._fitted(name, t, is_one_row) for name, t in given.items()}
         if self._padding.mask and self._padding.mask not in inputs:
             inputs[self._padding.mask] = self._ones(self._padding.mask, inputs)
         if len({inputs[name].shape[1] for name in self._padding.fills}) > 1:
             raise Malformed(f"{sorted(self._padding.fills)} must have the same length along axis 1")
         return inputs, self._form(inputs, is_one_row)
 
-    def _cast(self, names: list[str], arrays: Iterable[Array]) -> Tensors:
-        specs = self._specs
-        return {n: cast_array(n, a, specs[n].dtype) for n, a in zip(names, arrays, strict=True)}
+    def _like(self, shapes: Mapping[str, Any], arrays: Mapping[str, Array]) -> Tensors:
+        return {
+            name: cast_array(name, array.reshape(shape), self._specs[name].declared_dtype)
+            for (name, shape), array in zip(shapes.items(), arrays.values(), strict=True)
+        }
 
     def _named(self, given: Mapping[str, _Value]) -> Mapping[str, _Value]:
-        required = [name for name in self._specs if name != self._padding.mask]
-        if BARE in given and len(given) == len(required) == 1:
-            return {required[0]: given[BARE]}
-        if not set(required) <= given.keys() <= self._specs.keys():
+        only = self._required or list(self._specs)
+        if BARE in given and len(given) == len(only) == 1:
+            return {only[0]: given[BARE]}
+        further = {
+            c for n in self._given_in_components(given) for c in self._specs[n].components[1:]
+        }
+        if not set(self._required) <= given.keys() - further <= self._specs.keys():
             has = (
                 "one unnamed tensor" if BARE in given else f"the inputs {brief(sorted(given), 200)}"
             )
-            raise Malformed(f"the request has {has}; {self._model} takes {sorted(self._specs)}")
+            optional = (
+                f", of which {sorted(self.optional)} may be left out" if self.optional else ""
+            )
+            raise Malformed(
+                f"the request has {has}; {self._model} takes {sorted(self._specs)}{optional}"
+            )
         return given
 
-    def _shaped(self, name: str, tensor: Tensor, is_one_row: bool) -> Tensor:
-        spec, given_shape = self._specs[name], tensor.shape
-        if isinstance(tensor, Ragged):
-            if not spec.ragged:
-                raise Malformed(f"{brief(name)} has rows of different lengths; {self._takes(name)}")
-        else:
-            tensor = tensor[None] if is_one_row else tensor
-            if spec.ragged and tensor.ndim >= 2:
-                tensor = _as_ragged(tensor)
-        if spec.shape is None:
-            return tensor
-        shape = list(tensor.shape)
-        if name in self._padding.fills and len(shape) > 1 and spec.shape[1]:
-            shape[1] = max(shape[1] or 0, spec.shape[1])  # Padding makes up the rest.
-        fits = (wanted in (None, size) for size, wanted in zip(shape, spec.shape, strict=False))
-        if len(shape) != len(spec.shape) or not all(fits):
-            raise Malformed(
-                f"{brief(name)} has shape {format_shape(given_shape)}; {self._takes(name)}"
-            )
-        return tensor
+    def _given_in_components(self, given: Mapping[str, object]) -> list[str]:
+        return [n for n, spec in self._composites.items() if given.keys() >= {*spec.components}]
 
-    def _takes(self, name: str) -> str:
-        return f"{self._model} takes {self._specs[name]}"
+    def _assembled(self, given: Mapping[str, Tensor]) -> Tensors:
+        tensors = dict(given)
+        for name in self._given_in_components(given):
+            spec = self._specs[name]
+            tensors[name] = from_components([tensors.pop(c) for c in spec.components], spec.sparse)
+        return tensors
+
+    def _fitted(self, name: str, given: Tensor, is_one_row: bool) -> Tensor:
+        spec = self._specs[name]
+        tensor = shaping.in_form_of(shaping.as_one_row(given, spec) if is_one_row else given, spec)
+        if isinstance(tensor, Sparse) and not spec.sparse:
+            raise self._misfit(name, "is sparse")
+        if shaping.ragged_rank(tensor) > spec.ragged_rank:
+            raise self._misfit(name, "has rows of different lengths")
+        shape = list(tensor.shape)
+        if name in self._padding.fills and len(shape) > 1 and spec.shape and spec.shape[1]:
+            shape[1] = max(shape[1] or 0, spec.shape[1])  # Padding makes up the rest.
+        has_form = (isinstance(tensor, Sparse), shaping.ragged_rank(tensor)) == (
+            spec.sparse,
+            spec.ragged_rank,
+        )
+        if not has_form or not (spec.shape is None or shaping.fits(tuple(shape), spec.shape)):
+            is_dense = isinstance(given, np.ndarray) and spec.shape is not None
+            remedy = shaping.remedy(values_of(given).shape, spec.shape or ()) if is_dense else None
+            raise self._misfit(name, f"has shape {format_shape(given.shape)}", remedy)
+        return map_values(partial(cast_array, name, dtype=spec.declared_dtype), tensor)
+
+    def _misfit(self, name: str, problem: str, remedy: str | None = None) -> Malformed:
+        advice = f"; {remedy} would fit" if remedy else ""
+        return Malformed(
+            f"{brief(name)} {problem}; {self._model} takes {self._specs[name]}{advice}"
+        )
 
     def _ones(self, mask: str, inputs: Tensors) -> Tensor:
-        spec = self._specs[mask]
-        like = next((name for name in (*self._padding.fills, *self._specs) if name in inputs), None)
-        if like is None or isinstance(model := inputs[like], Ragged):
+        like = next((inputs[n] for n in (*self._padding.fills, *self._specs) if n in inputs), None)
+        if not isinstance(like, np.ndarray):
             raise Malformed(f"the request needs the input {brief(mask)}")
-        ones = np.ones(model.shape[: len(spec.shape or model.shape)], bool)
-        return _cast(mask, self._shaped(mask, ones, is_one_row=False), spec)
+        ones = np.ones(like.shape[: len(self._specs[mask].shape or like.shape)], bool)
+        return self._fitted(mask, ones, is_one_row=False)
 
     def _form(self, inputs: Tensors, is_one_row: bool) -> Form:
         counts = {row_count(tensor) for tensor in inputs.values()}
         rows = counts.pop() if len(counts) == 1 else None
         if not rows:  # No rows, or inputs that disagree on them: it runs whole.
             return Form(1 if rows is None else 0, None, is_one_row)
-        if rows > _MAX_EMPTY_ROWS and all(0 in tensor.shape for tensor in inputs.values()):
-            raise Malformed(f"it has {rows:,} empty rows; the limit is {_MAX_EMPTY_ROWS:,}")
+        empty = min(map(_empty_rows, inputs.values())) if rows > _MAX_EMPTY_ROWS else 0
+        if empty > _MAX_EMPTY_ROWS:
+            raise Malformed(f"it has {empty:,} empty rows; the limit is {_MAX_EMPTY_ROWS:,}")
+        if len(inputs) < len(self._specs):  # A default value is not one for each row.
+            return Form(rows, None, is_one_row)
         fills = self._padding.fills
         shapes = tuple(inputs[name].shape[2 if name in fills else 1 :] for name in self._specs)
         return Form(rows, shapes, is_one_row)
 
 
-def _lacks_rows(tensor: Tensor, spec: TensorSpec) -> bool:
-    is_dense = not isinstance(tensor, Ragged)
-    return is_dense and spec.has_free_rows and len(tensor.shape) == len(spec.shape or ()) - 1
-
-
-def _as_ragged(array: Array) -> Ragged:
-    rows, length, *rest = array.shape
-    return Ragged(array.reshape(rows * length, *rest), np.arange(rows + 1) * length)
-
-
-def _cast(name: str, tensor: Tensor, spec: TensorSpec) -> Tensor:
-    return map_values(partial(cast_array, name, dtype=spec.dtype), tensor)
+def _empty_rows(tensor: Tensor) -> int:
+    """How many of its rows, at least, took no bytes to send."""
+    if isinstance(tensor, Sparse):
+        return len(tensor) - len(tensor.values)
+    return len(tensor) if 0 in tensor.shape else 0

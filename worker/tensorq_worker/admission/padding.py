@@ -60,14 +60,14 @@ def check_padding(signatures: Mapping[str, Signature], settings: Settings) -> No
 
 
 def _has_axis_1(spec: TensorSpec) -> bool:
-    return not spec.ragged and spec.shape is not None and len(spec.shape) >= 2
+    return not (spec.ragged or spec.sparse) and spec.shape is not None and len(spec.shape) >= 2
 
 
 def _fill(name: str, fill: object, spec: TensorSpec) -> Array:
     if not _has_axis_1(spec):
         raise LoadError(f"{CONFIG_FILE} pads {name!r}, which is {spec}: not dense with an axis 1")
     try:
-        return as_array(fill, spec.dtype)
+        return as_array(fill, spec.declared_dtype)
     except Malformed as error:
         raise LoadError(
             f"{CONFIG_FILE} has a fill value for {name!r} that does not fit: {error}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorq_broker.wire.signatures import Signature, TensorSpec
-from tensorq_broker.wire.tensors import DTYPES, Array, Ragged, Tensor, Tensors
+from tensorq_broker.wire.tensors import DTYPES, Array, Sparse, Tensor, Tensors, from_components
 
 _WORDS = ["the", "a", "good", "bad", "red", "green", "cat", "dog", "one", "two", "yes", "no"]
 # The length of free axes, and the bound of integers: narrower until a model accepts them.
@@ -23,7 +23,8 @@ def guesses(signature: Signature, rows: int) -> Iterator[Tensors]:
         random = np.random.default_rng(0)
         lengths = random.integers(1, length + 1, rows)  # Shared, as ragged inputs often must be.
         shapes = {name: _shape(spec, rows, length) for name, spec in signature.inputs.items()}
-        if has_free and any(np.prod(shape) > _MAX_ITEMS * rows for shape in shapes.values()):
+        dense = [shape for name, shape in shapes.items() if not signature.inputs[name].sparse]
+        if has_free and any(np.prod(shape) > _MAX_ITEMS * rows for shape in dense):
             continue
         yield {
             name: _tensor(spec, shapes[name], lengths, bound, random)
@@ -45,10 +46,14 @@ def _tensor(
     bound: int,
     random: np.random.Generator,
 ) -> Tensor:
-    if not spec.ragged:
-        return _values(spec.dtype, shape, bound, random)
-    values = _values(spec.dtype, (int(lengths.sum()), *shape[2:]), bound, random)
-    return Ragged(values, np.cumsum([0, *lengths]))
+    if spec.sparse:  # One value, in the first place.
+        return Sparse([[0] * len(shape)], _values(spec.dtype, (1,), bound, random), shape)
+    splits = []
+    for axis in range(spec.ragged_rank):
+        lengths = np.resize(lengths, shape[0]) if axis else lengths
+        splits.append(np.cumsum([0, *lengths]))
+        shape = (int(lengths.sum()), *shape[2:])
+    return from_components([_values(spec.dtype, shape, bound, random), *splits])
 
 
 def _values(dtype: str, shape: tuple[int, ...], bound: int, random: np.random.Generator) -> Array:

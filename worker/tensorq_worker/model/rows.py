@@ -1,12 +1,15 @@
-"""Cutting and joining tensors along their first axis, dense or ragged."""
+"""Cutting and joining tensors along their first axis, dense or ragged.
+
+A signature with a sparse tensor never merges, so such a tensor is never cut or joined.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from tensorq_broker.wire.tensors import Array, Ragged, Tensor, Tensors
+from tensorq_broker.wire.tensors import Array, Ragged, Sparse, Tensor, Tensors, size_of, slice_rows
 
 
 def row_count(tensor: Tensor) -> int | None:
@@ -17,24 +20,28 @@ def count_rows(tensors: Tensors) -> int:
     return len(next(iter(tensors.values())))
 
 
+def bytes_per_row(tensors: Tensors) -> int:
+    return -(-sum(map(size_of, tensors.values())) // count_rows(tensors))
+
+
+def only_row(tensor: Tensor) -> Tensor:
+    """A tensor of one row, without its first axis. Any other tensor stays as it is."""
+    if tensor.shape[:1] != (1,):
+        return tensor
+    if isinstance(tensor, Sparse):
+        rest = tensor.shape[1:]
+        return Sparse(tensor.indices[:, 1:], tensor.values, rest) if rest else tensor
+    return tensor.values if isinstance(tensor, Ragged) else tensor[0, ...]
+
+
 def cut(tensors: Tensors, start: int, stop: int) -> Tensors:
-    return {
-        name: _cut_ragged(tensor, start, stop) if isinstance(tensor, Ragged) else tensor[start:stop]
-        for name, tensor in tensors.items()
-    }
+    return {name: slice_rows(cast("Array | Ragged", t), start, stop) for name, t in tensors.items()}
 
 
 def join(parts: Sequence[Tensors]) -> Tensors:
     if len(parts) == 1:
         return parts[0]
-    joined: Tensors = {}
-    for name, first in parts[0].items():
-        tensors = [part[name] for part in parts]
-        if isinstance(first, Ragged):
-            joined[name] = _join_ragged(cast(list[Ragged], tensors))
-        else:
-            joined[name] = np.concatenate(cast(list[Array], tensors))
-    return joined
+    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
 
 
 def fill_to(tensors: Tensors, rows: int) -> Tensors:
@@ -52,11 +59,8 @@ def even_spans(rows: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise([0, *accumulate(sizes)]))
 
 
-def _cut_ragged(tensor: Ragged, start: int, stop: int) -> Ragged:
-    splits = tensor.row_splits[start : stop + 1]
-    return Ragged(tensor.values[splits[0] : splits[-1]], splits - splits[0])
-
-
-def _join_ragged(tensors: list[Ragged]) -> Ragged:
+def _joined(tensors: list[Any]) -> Array | Ragged:
+    if not isinstance(tensors[0], Ragged):
+        return np.concatenate(tensors)
     lengths = np.concatenate([[0], *(np.diff(tensor.row_splits) for tensor in tensors)])
-    return Ragged(np.concatenate([tensor.values for tensor in tensors]), np.cumsum(lengths))
+    return Ragged(_joined([tensor.values for tensor in tensors]), np.cumsum(lengths))

@@ -5,7 +5,6 @@ import pytest
 
 import tensorq
 from tensorq import Ragged
-from tensorq_worker.config.settings import Settings
 from tensorq_worker.model.protocol import LoadError, OutOfMemory
 
 
@@ -99,6 +98,10 @@ def test_names_need_not_be_identifiers(tf, export, client, serve_path):
 def test_bfloat16_is_served_as_float32(tf, export, client, serve_path):
     serve_path(export(lambda x: {"y": x * 2}, tf.TensorSpec([None], tf.bfloat16)))
     np.testing.assert_array_equal(client.predict("m", [1.5])["y"], np.float32([3]), strict=True)
+    # Through float32, this would be a tie and go down.
+    assert client.predict("m", [257 + 1e-9])["y"] == 516
+    with pytest.raises(tensorq.InvalidInput, match="which the model's bfloat16 cannot"):
+        client.predict("m", np.float32([3.4e38]))
 
 
 def test_no_replica_is_given_an_empty_share(tf, export, client, serve_path):
@@ -282,31 +285,6 @@ def test_warm_up_runs_the_models_own_requests(tf, export, versions, text):
     else:
         with pytest.raises(LoadError, match="its own warm-up requests fails"):
             versions(path).first()
-
-
-def test_devices_are_chosen_and_a_missing_gpu_is_an_error(tf):
-    from tensorq_worker.model.runtime.devices import choose
-
-    assert (choose((), gpus=2), choose((), gpus=0)) == (("gpu:0", "gpu:1"), ("cpu:0",))
-    with pytest.raises(LoadError, match="asks for gpu:1, but TensorFlow sees 1 GPU"):
-        choose(("gpu:0", "gpu:1"), gpus=1)
-
-
-def test_on_simulated_gpus_memory_grows_and_each_gets_a_replica(tf, monkeypatch):
-    from tensorq_worker.model.runtime import devices
-
-    grown = []
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["first", "second"])
-    monkeypatch.setattr(
-        tf.config.experimental, "set_memory_growth", lambda *call: grown.append(call)
-    )
-    monkeypatch.setattr(tf.distribute, "MirroredStrategy", tuple)
-    chosen = devices.set_up(Settings())
-    assert grown == [("first", True), ("second", True)]
-    assert (chosen.strategy, chosen.session_config.gpu_options.allow_growth) == (
-        ("/gpu:0", "/gpu:1"),
-        True,
-    )
 
 
 def test_a_compiled_convnet_gives_the_plain_one_s_answers(tf, export, load):

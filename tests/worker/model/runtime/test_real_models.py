@@ -103,7 +103,6 @@ def test_the_only_signature_is_the_default(replicas, model, versions):
     [
         ("tfdf_custom_op", "op SimpleML"),
         ("tfx_transform_tf2", "kernel"),
-        ("tfx_eval_tag", "tag eval.*sparse"),
     ],
 )
 def test_what_cannot_be_served_gets_one_line(replicas, model, cause, versions):

@@ -20,6 +20,8 @@ _READ_ONLY = (
     *("StatefulPartitionedCall", "If", "While", "Case", "XlaCallModule", "RefSwitch", "RefEnter"),
     *("RefIdentity", "RefMerge", "TensorArray", "Stack", "CudnnRNN", "Assert", "CheckNumerics"),
     *("Print", "Timestamp", "ReadFile", "Random", "TruncatedNormal", "Multinomial"),
+    # Of tensorflow-text and tensorflow-decision-forests.
+    *("Sentencepiece", "WordpieceTokenize", "SimpleMLCreateModelResource", "SimpleMLInference"),
 )
 # Ops that the executor carries out itself.
 _NEED_NO_KERNEL = ("Placeholder", "If", "While", "Case", "Stateless", "Xla")
@@ -67,8 +69,8 @@ class Graph:
                 needed += self._functions[name].node_def
         return [node for node in needed if node.op not in self._functions]
 
-    def readers_of(self, tensor: str) -> Iterator[Any]:
-        """The nodes that read an input, through any calls and identities."""
+    def readers_of(self, tensor: str) -> Iterator[tuple[Any, int]]:
+        """The nodes that read an input, through any calls and identities, and as which argument."""
         pending = [(list(self.nodes.values()), node_name(tensor))]
         for nodes, name in pending:  # Grows as it goes.
             for node in nodes:
@@ -81,7 +83,7 @@ class Graph:
                     elif node.op == "Identity":
                         pending.append((nodes, node.name))
                     else:
-                        yield node
+                        yield node, place
 
     def _callees(self, node: Any) -> set[str]:
         names = {node.op}

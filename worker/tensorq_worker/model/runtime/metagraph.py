@@ -1,36 +1,26 @@
 """Choosing a SavedModel's graph, and reading its signatures from the SignatureDefs."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from tensorq_broker.wire.signatures import Shape, Signature, TensorSpec
-from tensorq_broker.wire.tensors import DTYPES
+from tensorq_broker.wire.tensors import DTYPES, Array
 
 from ..protocol import LoadError
+from .composites import RAGGED_SPEC, Regrouper
+from .custom_ops import missing_ops
 from .errors import summary
 from .graph import Graph, is_plain, missing_kernel, node_name, writes_state
+from .ports import Argument, Port, as_shape
 
 _SMALL_GRAPH_BYTES = 2**17  # With its constants, but not its variables.
-_RAGGED_SPEC = 3  # TypeSpecProto.RAGGED_TENSOR_SPEC
-_SERVED_AS = {"string": "bytes", "bfloat16": "float32"}
-
-
-class Port(NamedTuple):
-    """One plain tensor of the graph. A ragged input or output has two: values, then row splits."""
-
-    key: str
-    tensor: str
-    dtype: tf.DType
-    shape: Shape | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +31,7 @@ class Wiring:
     signature: Signature
     inputs: list[Port]
     outputs: list[Port]
+    defaults: dict[str, Array]  # For the inputs that a request may leave out.
     is_small: bool  # The whole model's graph is.
     is_plain: bool  # Plain ops only, on float rows of one shape.
 
@@ -66,7 +57,7 @@ class MetaGraph:
         self.tags = list(self.proto.meta_info_def.tags)
         self.graph = Graph(self.proto.graph_def)
         if unknown := self.graph.unknown_ops():
-            raise LoadError(f"it needs the custom op {', '.join(unknown)}, which TensorFlow lacks")
+            raise missing_ops(unknown)
         self.is_object_based = self.proto.HasField("object_graph_def")
         self._is_small = self.proto.graph_def.ByteSize() <= _SMALL_GRAPH_BYTES
         self.wirings: dict[str, Wiring] = {}
@@ -86,53 +77,54 @@ class MetaGraph:
 
     def _read(self, name: str, definition: Any) -> None:
         try:
-            inputs = dict(self._ports("input", definition.inputs))
-            outputs = dict(self._ports("output", definition.outputs))
-            inputs = self._pair_ragged(inputs, any(len(ports) > 1 for ports in outputs.values()))
-            fed, fetched = (list(chain(*side.values())) for side in (inputs, outputs))
+            inputs = dict(self._arguments("input", definition.inputs))
+            outputs = dict(self._arguments("output", definition.outputs))
+            inputs = Regrouper(self.proto, self.graph, outputs).regrouped(inputs)
+            fed, fetched = (
+                [p for a in side.values() for p in a.ports] for side in (inputs, outputs)
+            )
             nodes = self.graph.needed_for([p.tensor for p in fetched], [p.tensor for p in fed])
             if reason := missing_kernel(nodes) or (not outputs and "it has no outputs"):
                 raise _Unservable(reason)
         except _Unservable as reason:
             self.skipped[name] = str(reason)
             return
+        defaults = {
+            key: tf.make_ndarray(definition.defaults[key])
+            for key, argument in inputs.items()
+            if key in definition.defaults and len(argument.ports) == 1
+        }
         self.wirings[name] = Wiring(
             name,
-            Signature(_specs(inputs), _specs(outputs)),
+            Signature(_specs(inputs), _specs(outputs), optional=tuple(defaults)),
             fed,
             fetched,
+            defaults,
             is_small=self._is_small,
             is_plain=is_plain(nodes) and all(map(_is_float_rows, fed)),
         )
         self.writes_state |= writes_state(nodes)
         self.has_pinned_devices |= any(node.device for node in nodes)
 
-    def _ports(self, side: str, infos: Mapping[str, Any]) -> Iterator[tuple[str, list[Port]]]:
+    def _arguments(self, side: str, infos: Mapping[str, Any]) -> Iterator[tuple[str, Argument]]:
         for key, info in sorted(infos.items()):
-            composite = info.composite_tensor
             if info.name:
-                parts = [info]
-            elif (
-                composite.type_spec.type_spec_class == _RAGGED_SPEC
-                and len(composite.components) == 2
-            ):
-                parts = composite.components
+                argument = Argument([self._port(key, info)])
+            elif info.HasField("coo_sparse"):
+                argument = _sparse(key, info)
+            elif info.composite_tensor.type_spec.type_spec_class == RAGGED_SPEC:
+                argument = Argument([self._port(key, c) for c in info.composite_tensor.components])
             else:
-                kind = (
-                    "sparse" if info.HasField("coo_sparse") else "neither dense nor singly ragged"
-                )
-                raise _Unservable(f"{side} {key!r} is {kind}, which the format cannot carry")
-            ports = [
-                Port(key, p.name, tf.as_dtype(p.dtype).base_dtype, self._shape(p)) for p in parts
-            ]
-            if _SERVED_AS.get(ports[0].dtype.name, ports[0].dtype.name) not in DTYPES:
-                raise _Unservable(
-                    f"{side} {key!r} is {ports[0].dtype.name}, which the format lacks"
-                )
-            yield key, ports
+                raise _Unservable(f"{side} {key!r} is not a dense, ragged or sparse tensor")
+            if (dtype := argument.spec.dtype) not in DTYPES:
+                raise _Unservable(f"{side} {key!r} has the dtype {dtype}, which cannot be sent")
+            yield key, argument
+
+    def _port(self, key: str, info: Any) -> Port:
+        return Port(key, info.name, tf.as_dtype(info.dtype).base_dtype, self._shape(info))
 
     def _shape(self, info: Any) -> Shape | None:
-        declared = _as_shape(info.tensor_shape)
+        declared = as_shape(info.tensor_shape)
         if declared or self.is_object_based:
             return declared
         # Old exporters left the shape out, which reads as a scalar. The graph knows better.
@@ -141,54 +133,24 @@ class MetaGraph:
             int(info.name.partition(":")[2] or 0),
         )
         if node is not None and "_output_shapes" in node.attr:
-            return _as_shape(node.attr["_output_shapes"].list.shape[index])
+            return as_shape(node.attr["_output_shapes"].list.shape[index])
         if node is not None and node.op == "Placeholder" and "shape" in node.attr:
-            return _as_shape(node.attr["shape"].shape) or None
+            return as_shape(node.attr["shape"].shape) or None
         return None
 
-    def _pair_ragged(
-        self, inputs: dict[str, list[Port]], gives_ragged: bool
-    ) -> dict[str, list[Port]]:
-        """A ragged input `x` is exported as plain `x` and `x_1`, with nothing to say so."""
-        for key in sorted(inputs, key=_numbered):
-            stem, number = _numbered(key)
-            partner = next((k for k in (f"{key}_1", f"{stem}_{number + 1}") if k in inputs), None)
-            if (
-                key in inputs
-                and partner
-                and self._is_pair(inputs[key][0], inputs[partner][0], gives_ragged)
-            ):
-                inputs[key] += inputs.pop(partner)
-        return inputs
 
-    def _is_pair(self, values: Port, splits: Port, gives_ragged: bool) -> bool:
-        """Whether the graph uses `splits` as row splits, or a saved function takes such a pair."""
-        if splits.shape != (None,) or splits.dtype not in (tf.int32, tf.int64) or not values.shape:
-            return False
-        readers = [f"{node.name} {node.op}" for node in self.graph.readers_of(splits.tensor)]
-        if not readers and gives_ragged:
-            return True
-        is_read_as_splits = any(re.search(r"Ragged(?!From|Range)", reader) for reader in readers)
-        return is_read_as_splits or (values.dtype, values.shape) in _ragged_arguments(self.proto)
+def _sparse(key: str, info: Any) -> Argument:
+    names = info.coo_sparse
+    ports = [
+        Port(key, names.indices_tensor_name, tf.int64, (None, None)),
+        Port(key, names.values_tensor_name, tf.as_dtype(info.dtype).base_dtype, (None,)),
+        Port(key, names.dense_shape_tensor_name, tf.int64, (None,)),
+    ]
+    return Argument(ports, is_sparse=True, sparse_shape=as_shape(info.tensor_shape) or None)
 
 
 def _is_float_rows(port: Port) -> bool:
     return port.dtype == tf.float32 and port.shape is not None and None not in port.shape[1:]
-
-
-def _ragged_arguments(meta_graph: Any) -> Iterator[tuple[tf.DType, Shape | None]]:
-    """The dtype and shape of the values, for each ragged argument of a saved function."""
-    functions = meta_graph.object_graph_def.concrete_functions.values()
-    pending = [function.canonicalized_input_signature for function in functions]
-    for value in pending:  # Grows as it goes.
-        pending += (*value.tuple_value.values, *value.list_value.values)
-        pending += value.dict_value.fields.values()
-        pending += (pair.value for pair in value.named_tuple_value.values)
-        if value.type_spec_value.type_spec_class == _RAGGED_SPEC:
-            shape, dtype, rank, _ = value.type_spec_value.type_state.tuple_value.values
-            whole = _as_shape(shape.tensor_shape_value)
-            if rank.int64_value == 1:
-                yield tf.as_dtype(dtype.tensor_dtype_value), whole and (None, *whole[2:])
 
 
 def _choose(graphs: Any) -> Any:
@@ -201,20 +163,5 @@ def _choose(graphs: Any) -> Any:
     raise LoadError(f"none of its graphs has the tag serve; their tags are {tags}")
 
 
-def _specs(ports: dict[str, list[Port]]) -> dict[str, TensorSpec]:
-    specs = {}
-    for key, (values, *splits) in ports.items():
-        shape = (None, *values.shape) if splits and values.shape else values.shape
-        specs[key] = TensorSpec(
-            _SERVED_AS.get(values.dtype.name, values.dtype.name), shape, bool(splits)
-        )
-    return specs
-
-
-def _as_shape(proto: Any) -> Shape | None:
-    return None if proto.unknown_rank else tuple(d.size if d.size >= 0 else None for d in proto.dim)
-
-
-def _numbered(key: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(.*)_([0-9]+)", key)
-    return (match[1], int(match[2])) if match else (key, 0)
+def _specs(arguments: dict[str, Argument]) -> dict[str, TensorSpec]:
+    return {key: argument.spec for key, argument in arguments.items()}

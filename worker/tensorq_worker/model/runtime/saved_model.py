@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensorq_broker.wire.signatures import Signature
-from tensorq_broker.wire.tensors import DTYPES, Array, Ragged, Tensors
+from tensorq_broker.wire.tensors import DTYPES, Array, Tensors, components_of, from_components
 
 from ...config.settings import Settings
 from ...telemetry import log
@@ -78,7 +78,7 @@ def _load(meta: MetaGraph, devices: Devices, xla: bool) -> tuple[list[Copy], dic
     cause = "it needs the graph loader, which has no XLA; turn xla off"
     for way in ways:
         try:
-            copies = [way(f"/{name}") for name in devices.names]
+            copies = list(map(way, devices.placements))
             return copies, {
                 name: trace(devices, copies, wiring, xla) for name, wiring in meta.wirings.items()
             }
@@ -96,14 +96,14 @@ def _check_assets(meta: MetaGraph) -> None:
 def _feed(wiring: Wiring, inputs: Tensors) -> list[Array]:
     arrays: list[Array] = []
     for name in wiring.signature.inputs:
-        tensor = inputs[name]
-        arrays += (tensor.values, tensor.row_splits) if isinstance(tensor, Ragged) else (tensor,)
+        arrays += components_of(inputs[name] if name in inputs else wiring.defaults[name])
     return list(map(np.asarray, arrays, wiring.input_dtypes))
 
 
 def _collect(wiring: Wiring, tensors: Iterator[tf.Tensor]) -> Tensors:
     outputs: Tensors = {}
     for name, spec in wiring.signature.outputs.items():
-        values = np.asarray(next(tensors).numpy(), DTYPES[spec.dtype])
-        outputs[name] = Ragged(values, next(tensors).numpy()) if spec.ragged else values
+        arrays = [next(tensors).numpy() for _ in range(3 if spec.sparse else 1 + spec.ragged_rank)]
+        arrays[spec.sparse] = np.asarray(arrays[spec.sparse], DTYPES[spec.dtype])
+        outputs[name] = from_components(arrays, spec.sparse)
     return outputs
