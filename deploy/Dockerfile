@@ -9,7 +9,9 @@ COPY . /src
 RUN pip install --no-cache-dir -c /src/constraints.txt "/src[${EXTRA},bulk]" s3fs \
     && useradd --create-home --uid 10001 tensorq
 
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Some hosts, such as GKE's, mount the driver here and do not tell the linker.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 USER 10001
 WORKDIR /home/tensorq
 ENTRYPOINT ["tensorq"]

@@ -1,3 +1,4 @@
+import logging
 from contextlib import ExitStack
 
 import pytest
@@ -41,3 +42,13 @@ def serve_path(versions, server, namespace):
         yield lambda *arguments, **settings: stack.enter_context(
             serving(server.url, namespace, versions(*arguments, **settings).first())
         )
+
+
+@pytest.fixture
+def logged():
+    """Gives the fields of each line that has been logged for an event."""
+    records, handler = [], logging.Handler()
+    handler.emit = records.append
+    logging.getLogger("tensorq").addHandler(handler)
+    yield lambda event: [record.fields for record in records if record.msg == event]
+    logging.getLogger("tensorq").removeHandler(handler)

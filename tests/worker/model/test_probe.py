@@ -3,6 +3,7 @@ import time
 import numpy as np
 import pytest
 
+from tensorq_broker.wire.tensors import as_array
 from tensorq_worker.model.protocol import StepError
 from tests.support.models import Function, spec, version_of
 
@@ -15,24 +16,32 @@ def verdict(function, **settings):
     return version_of(model, **settings).choose(None).merging.verdict
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x - x.mean(axis=0),
-        lambda x: x + 1e-5 * x.mean(axis=0),
-        lambda x: x / x.max(),
-        lambda x: x / max(1, np.linalg.norm(x) / 100),
-        lambda x: x - min(0, x.min()),
-        lambda x: np.cumsum(x, axis=0),
-        lambda x: x[::-1],
-        lambda x: x * len(x),
-        lambda x: x + (len(x) > 32),
-        lambda x: x + np.arange(len(x))[:, None],
-        lambda x: x + random.random(x.shape),
-        lambda x: x[:3],
-        np.squeeze,
-    ],
-)
+MIXING = [
+    lambda x: x - x.mean(axis=0),
+    lambda x: x + 1e-5 * x.mean(axis=0),
+    lambda x: x + 1e-2 * x.mean(axis=0) * (len(x) > 32),
+    lambda x: x + 1e-2 * x.mean(axis=0) * (len(x) == 2),
+    lambda x: x / x.max(),
+    lambda x: x / max(1, np.linalg.norm(x) / 100),
+    lambda x: x - min(0, x.min()),
+    lambda x: np.cumsum(x, axis=0),
+    lambda x: x[::-1],
+    lambda x: x * len(x),
+    lambda x: x + (len(x) > 32),
+    lambda x: x + np.arange(len(x))[:, None],
+    lambda x: x + random.random(x.shape),
+    lambda x: x[:3],
+    np.squeeze,
+]
+# These are no larger than a GPU's noise, but are not scattered as noise is.
+FAINT = [
+    lambda x: x + 0.005 * (len(x) > 32),
+    lambda x: x * (1 + 2e-4 * len(x)),
+    lambda x: x + 2e-4 * np.arange(len(x))[:, None],
+]
+
+
+@pytest.mark.parametrize("function", MIXING + FAINT)
 def test_rows_that_affect_each_other_are_caught(function):
     found = verdict(function)
     assert (found.merges, found.is_final) == (False, True)
@@ -44,6 +53,87 @@ def test_rows_that_affect_each_other_are_caught(function):
 )
 def test_independent_rows_merge_despite_rounding(function):
     assert verdict(function).merges
+
+
+class Noisy(Function):
+    """Its outputs are off by up to `noise`, in a way that the batch size and the replica fix."""
+
+    def __init__(self, function, noise, least_rows=1, specs=ROWS):
+        super().__init__(lambda x: {"y": np.asarray(function(x), np.float32)}, *specs, replicas=3)
+        self.noise, self.least_rows = noise, least_rows
+
+    def run(self, signature, shares):
+        results = super().run(signature, shares)
+        for replica, result in enumerate(results):
+            if result and result["y"].ndim and (rows := len(result["y"])) >= self.least_rows:
+                errors = np.random.default_rng([rows, replica]).uniform(-1, 1, result["y"].shape)
+                result["y"] = np.float32(result["y"] * (1 + self.noise * errors))
+        return results
+
+
+def merges(model):
+    return version_of(model, max_batch_size=192).choose(None).merging.verdict.merges
+
+
+TF32, BFLOAT16 = 2e-3, 1.6e-2
+
+
+@pytest.mark.parametrize("noise", [TF32, BFLOAT16])
+@pytest.mark.parametrize("least_rows", [1, 2, 16])
+@pytest.mark.parametrize("width", [1, 4])
+def test_noise_that_depends_on_batch_size_and_replica_is_let_through(noise, least_rows, width):
+    specs = {"x": spec(None, width)}, {"y": spec(None, width)}
+    assert merges(Noisy(np.tanh, noise, least_rows, specs))
+
+
+@pytest.mark.parametrize("noise", [TF32, BFLOAT16])
+@pytest.mark.parametrize("function", MIXING)
+def test_noise_does_not_hide_rows_that_mix(function, noise):
+    assert not merges(Noisy(function, noise))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_network_whose_large_batches_run_in_bfloat16_merges(seed):
+    layers = np.random.default_rng(seed).normal(size=(3, 32, 32)) / 32**0.5
+
+    def network(x):
+        for weights in layers:
+            x = np.tanh((as_array(x, "bfloat16") if len(x) >= 8 else x) @ weights)
+        return {"y": np.float32(x), "best": x.argmax(axis=1)}
+
+    outputs = {"y": spec(None, 32), "best": spec(None, dtype="int64")}
+    assert merges(Function(network, {"x": spec(None, 32)}, outputs))
+
+
+def test_sums_in_no_fixed_order_are_let_through():
+    assert verdict(lambda x: x * (1 + 1e-5 * random.random(x.shape))).merges
+
+
+@pytest.mark.parametrize(
+    ("trace", "is_independent"),
+    [
+        (lambda x: 0, True),
+        (lambda x: 1e-3 * x.values.mean(), False),
+        (lambda x: 0.3 * np.diff(x.row_splits).max(), False),
+    ],
+)
+def test_ragged_rows_are_judged_through_noise_too(trace, is_independent):
+    def sums(x):
+        return [[row.sum() + trace(x)] for row in x]
+
+    specs = {"x": spec(None, None, ragged=True)}, {"y": spec(None, 1)}
+    assert merges(Noisy(sums, TF32, specs=specs)) == is_independent
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1000, 1), (1, 1000)])
+def test_no_batch_of_the_probe_is_over_the_bound_in_bytes(inputs, outputs):
+    model = Function(
+        lambda x: {"y": x[:, :1].repeat(outputs, 1)},
+        {"x": spec(None, inputs)},
+        {"y": spec(None, outputs)},
+    )
+    version = version_of(model, max_batch_size=4096, max_waiting_bytes=40_000)
+    assert (version.choose(None).merging.verdict.merges, max(model.rows)) == (True, 10)
 
 
 def test_on_skips_the_probe_and_off_never_merges():

@@ -1,6 +1,7 @@
 """A loaded version of a model, and its signatures as the loop calls them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tensorq_broker.errors import Malformed, brief
@@ -10,7 +11,7 @@ from tensorq_broker.wire.tensors import Tensors
 
 from ..config.settings import Settings
 from ..model.merging import Merging, Verdict, by_rule
-from ..model.protocol import Model, StepError
+from ..model.protocol import Model
 from ..model.replicas import Replicas
 from ..telemetry import log
 from .fitting import Fitter
@@ -31,11 +32,12 @@ class ServedSignature:
         self.padding = Padding(signature, settings)
         self.fitter = Fitter(version.model_name, signature, self.padding)
         self.share_rows = -(-settings.max_batch_size // self.replicas.count)
-        self.share_sizes = _share_sizes(settings, self.share_rows)
+        self.share_sizes = _share_sizes(settings, self.share_rows, version.model.devices[0])
         self.merging = Merging(
             by_rule(signature, settings.batching, self.writes_state),
-            run=partial(self.replicas.run_whole, name),
+            run=partial(self.replicas.run_whole, name, replica=0),
             most_rows=self.share_rows,
+            most_bytes=settings.max_waiting_bytes,
             on_change=partial(_announce, self.model_name, self.version, name),
         )
         self.known_good: Tensors | None = None  # An input that has worked.
@@ -45,15 +47,6 @@ class ServedSignature:
         for name in set(names) - self.signature.outputs.keys():
             has = sorted(self.signature.outputs)
             raise Malformed(f"there is no output {brief(name)}; {self.model_name} gives {has}")
-
-    def is_broken(self) -> StepError | None:
-        """The error, if an input that has worked now raises."""
-        try:
-            if self.known_good is not None and not self.writes_state:
-                self.replicas.run_whole(self.name, self.known_good)
-        except StepError as error:
-            return error
-        return None
 
 
 class Version:
@@ -66,6 +59,14 @@ class Version:
         self.replicas = Replicas(model)
         self.signatures = {
             name: ServedSignature(self, name, sig) for name, sig in model.signatures.items()
+        }
+
+    @property
+    def published(self) -> dict[str, Signature]:
+        """The signatures as clients see them, with what `tensorq.toml` adds."""
+        return {
+            name: replace(s.signature, optional=s.fitter.optional, padded=tuple(s.padding.fills))
+            for name, s in self.signatures.items()
         }
 
     def choose(self, signature: str | None) -> ServedSignature:
@@ -96,6 +97,12 @@ def _announce(model: str, version: int, signature: str, verdict: Verdict) -> Non
     )
 
 
-def _share_sizes(settings: Settings, share_rows: int) -> tuple[int, ...]:
-    sizes = settings.batch_sizes or (tuple(4**n for n in range(9)) if settings.xla else ())
+def _share_sizes(settings: Settings, share_rows: int, device: str) -> tuple[int, ...]:
+    """The row counts that a replica's share is filled up to; none, if any count will do.
+
+    XLA compiles for each new count. On a GPU, cuDNN also tunes and some layers compile for each.
+    """
+    sizes = settings.batch_sizes
+    if sizes == () and (settings.xla or device.startswith("gpu")):
+        sizes = tuple((4 if settings.xla else 2) ** power for power in range(17))
     return (*(size for size in sizes if size < share_rows), share_rows) if sizes else ()

@@ -11,7 +11,7 @@ from ..admission.served import ServedSignature, Version
 from ..model import compiling
 from ..model.probe import PROBE_ROWS
 from ..model.protocol import LoadError, ModelCall, StepError
-from ..model.rows import cut, fill_to
+from ..model.rows import bytes_per_row, count_rows, cut, fill_to, row_count
 from ..telemetry import log
 from . import synthetic
 
@@ -29,14 +29,19 @@ def warm_up(version: Version) -> None:
             raise LoadError(f"one of its own warm-up requests fails: {error}") from None
     for served in version.signatures.values():
         sample = accepted_sample(served)
-        if sample is None:
-            continue
-        if not served.merging.verdict.is_final:
+        if sample is not None and not served.merging.verdict.is_final:
             served.merging.probe_made_up(sample)
-        if served.merging.verdict.merges:
+        verdict = served.merging.verdict
+        if (
+            (known := served.known_good)
+            and _is_rows(known)
+            and (verdict.merges or not verdict.is_final)
+        ):
             with suppress(StepError):  # Such as a full batch that is out of memory.
-                _warm_sizes(served, sample)
-                if version.settings.xla is None and (run := version.model.compiled(served.name)):
+                _warm_sizes(served, known, version.settings.max_waiting_bytes)
+        if sample and verdict.merges and version.settings.xla is None:
+            with suppress(StepError):
+                if run := version.model.compiled(served.name):
                     _try_compiled(served, run, sample)
 
 
@@ -54,8 +59,13 @@ def accepted_sample(served: ServedSignature) -> Tensors | None:
 
 
 def _run_everywhere(served: ServedSignature, inputs: Tensors) -> None:
-    for _ in range(served.replicas.count):
-        served.replicas.run_whole(served.name, inputs)
+    """Raises `StepError` if the model refuses the inputs, and `LoadError` if only a device does."""
+    errors = served.replicas.errors_by_replica(served.name, inputs)
+    if all(errors):
+        raise StepError(errors[0])
+    for replica, error in enumerate(errors):
+        if error:
+            raise LoadError(f"replica {replica} fails on an input that another accepts: {error}")
     served.known_good = inputs
 
 
@@ -68,16 +78,25 @@ def _run_example(served: ServedSignature, given: Tensors) -> None:
         served.merging.observe(inputs)
 
 
-def _warm_sizes(served: ServedSignature, sample: Tensors) -> None:
-    def seconds(rows: int) -> float:
-        inputs = fill_to(cut(sample, 0, min(rows, PROBE_ROWS)), rows)
+def _is_rows(inputs: Tensors) -> bool:
+    counts = set(map(row_count, inputs.values()))
+    return len(counts) == 1 and bool(counts.pop())
+
+
+def _warm_sizes(served: ServedSignature, sample: Tensors, most_bytes: int) -> None:
+    """Run each size that shares are filled up to, and fill up the sizes that are oddly slow."""
+
+    def seconds(rows: int, replica: int = 0) -> float:
+        inputs = fill_to(cut(sample, 0, min(rows, count_rows(sample))), rows)
         began = time.perf_counter()
-        served.replicas.run_whole(served.name, inputs)
+        served.replicas.run_whole(served.name, inputs, replica=replica)
         return time.perf_counter() - began
 
     for size in served.share_sizes:
-        for _ in range(served.replicas.count):
-            seconds(size)
+        for replica in range(served.replicas.count):
+            seconds(size, replica)
+        if size * bytes_per_row(sample) > most_bytes:
+            break  # No batch gets any larger.
     for rows in served.share_sizes[:1] or (1, 2):
         doubled = min(seconds(2 * rows), seconds(2 * rows))
         limit = _CLIFF_FACTOR * doubled + _CLIFF_SECONDS

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorq_broker.wire.tensors import Tensors
 
-from .probe import differing
+from .agreement import differing
 from .protocol import ModelCall
 from .rows import count_rows
 

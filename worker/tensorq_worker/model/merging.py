@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from itertools import chain
 from typing import NamedTuple
 
 from tensorq_broker.wire import codec
@@ -41,14 +42,21 @@ class Merging:
     """Holds the verdict. Until it is final, requests run alone and their rows are collected."""
 
     def __init__(
-        self, verdict: Verdict, run: ModelCall, most_rows: int, on_change: Callable[[Verdict], None]
+        self,
+        verdict: Verdict,
+        run: ModelCall,
+        most_rows: int,
+        most_bytes: int,
+        on_change: Callable[[Verdict], None],
     ) -> None:
         self.verdict = verdict
         self._run = run
         self._most_rows = most_rows
+        self._most_bytes = most_bytes
         self._on_change = on_change
         self._lock = threading.Lock()
-        self._samples: dict[Hashable, dict[bytes, Tensors]] = {}
+        # By shape, the distinct rows so far. They are encoded, so their requests can be freed.
+        self._samples: dict[Hashable, dict[bytes, None]] = {}
         self._real_probes = 0
 
     def probe_made_up(self, sample: Tensors) -> None:
@@ -63,16 +71,16 @@ class Merging:
         with self._lock:
             if self.verdict.is_final:
                 return
-            if shapes not in self._samples and len(self._samples) >= _MAX_SHAPES:
-                del self._samples[min(self._samples, key=lambda key: len(self._samples[key]))]
             distinct = self._samples.setdefault(shapes, {})
             for row in range(min(count_rows(inputs), PROBE_ROWS)):
                 encoded = codec.encode(cut(inputs, row, row + 1))
-                distinct[encoded] = codec.decode(encoded)  # A copy, so the request can be freed.
+                if len(encoded) + sum(map(len, distinct)) <= self._most_bytes:
+                    distinct[encoded] = None
             if len(distinct) < _REAL_ROWS:
+                self._forget_rare_shapes()
                 return
             self._real_probes += 1
-            sample = join(list(self._samples.pop(shapes).values()))
+            sample = join(list(map(codec.decode, self._samples.pop(shapes))))
             if verdict := self._probe(sample, self._real_probes >= _REAL_PROBES):
                 self.decide(verdict)
 
@@ -81,9 +89,16 @@ class Merging:
         self._samples.clear()
         self._on_change(verdict)
 
+    def _forget_rare_shapes(self) -> None:
+        samples = self._samples
+        while (
+            len(samples) > _MAX_SHAPES or sum(map(len, chain(*samples.values()))) > self._most_bytes
+        ):
+            del samples[min(samples, key=lambda shapes: len(samples[shapes]))]
+
     def _probe(self, sample: Tensors, trust_equal_outputs: bool) -> Verdict | None:
         try:
-            outputs_differ = probe(self._run, sample, self._most_rows)
+            outputs_differ = probe(self._run, sample, self._most_rows, self._most_bytes)
         except Coupled as finding:
             return Verdict(False, str(finding))
         except StepError:

@@ -19,11 +19,12 @@ from tensorq_broker.wire import codec
 from tensorq_broker.wire.tensors import Tensors
 
 from ..admission.served import ServedSignature
-from ..execution.isolation import merge, run_once
+from ..execution.step import merge, run_once
 from ..loading.versions import load_once
 from ..loading.warm_up import accepted_sample
 from ..model import runtime
-from ..model.probe import ACROSS_SIZES, differing
+from ..model.agreement import differing
+from ..model.probe import ACROSS_SIZES
 from ..model.protocol import LoadError, OutOfMemory, StepError
 from ..model.rows import count_rows, cut, fill_to
 

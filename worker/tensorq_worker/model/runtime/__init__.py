@@ -10,6 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from ...config.settings import Settings
+from ...telemetry import log
 from ..protocol import Load, LoadError
 
 
@@ -20,10 +21,16 @@ def prepare(settings: Settings) -> Load:
     if settings.onednn != "auto":  # Read at import.
         os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if settings.onednn == "on" else "0"
     with _without_noise():
-        from .devices import set_up
+        from .custom_ops import load_op_library
+        from .devices import may_have_gpu, set_up, why_no_gpu
         from .saved_model import SavedModel
 
-        return partial(SavedModel, devices=set_up(settings))
+        devices = set_up(settings)
+        for library in settings.op_library:
+            load_op_library(library)
+    if not settings.devices and devices.names == ("cpu:0",) and may_have_gpu():
+        log.warning("no_gpu", cause=why_no_gpu(), remedy="pass --devices cpu:0 to skip this check")
+    return partial(SavedModel, devices=devices)
 
 
 @contextmanager

@@ -29,6 +29,12 @@ class ObjectCopy:
     def __init__(self, meta: MetaGraph, device: str) -> None:
         with tf.device(device):
             self._loaded = tf.saved_model.load(str(meta.path), tags=meta.tags)
+        tables = [
+            each.resource_handle
+            for each in tf.train.TrackableView(self._loaded).descendants()
+            if isinstance(each, tf.saved_model.experimental.TrackableResource)
+        ]
+        weakref.finalize(self, _destroy, tables).atexit = False
 
     def bind(self, wiring: Wiring) -> Call:
         function = self._loaded.signatures[wiring.name]
@@ -71,6 +77,15 @@ class GraphCopy:
             return [np.asarray(o, d.as_numpy_dtype) for o, d in zip(outputs, dtypes, strict=True)]
 
         return lambda *inputs: list(tf.nest.flatten(tf.numpy_function(run, inputs, dtypes)))
+
+
+def _destroy(handles: list[tf.Tensor]) -> None:
+    """TensorFlow keeps a loaded model's lookup tables for as long as the process lives."""
+    # A finalizer may run on a thread that is tracing another model.
+    with tf.init_scope():
+        for handle in handles:
+            if tf.is_tensor(handle) and handle.dtype == tf.resource:
+                tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True)
 
 
 def _keyword(key: str, specs: dict[str, tf.TensorSpec]) -> str:

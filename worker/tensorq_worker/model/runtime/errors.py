@@ -12,6 +12,12 @@ _NOISE = re.compile(
 _PREAMBLE = ("Detected at node", "Node: ", "File ", "Traceback", "<stack traces")
 # `tf.numpy_function` hands on only an exception's text, under a kind of its own.
 _RELAYED = re.compile(r"(?:StepError|OutOfMemory): (.*)")
+# A GPU that is out of memory reports it under these kinds too, in these words.
+_DEVICE_ERRORS = (tf.errors.InternalError, tf.errors.NotFoundError, tf.errors.UnknownError)
+_NO_MEMORY = re.compile(
+    r"Dst tensor is not initialized|No algorithm worked|Failed to get convolution algorithm"
+    r"|ALLOC_FAILED|OUT_OF_MEMORY|[Oo]ut of memory|[Ff]ailed to allocate|OutOfMemory: "
+)
 
 
 def summary(error: BaseException) -> str:
@@ -24,7 +30,7 @@ def summary(error: BaseException) -> str:
 
 
 def step_error(error: BaseException) -> StepError:
-    is_memory = isinstance(error, tf.errors.ResourceExhaustedError | MemoryError)
-    return (OutOfMemory if is_memory or "OutOfMemory: " in str(error) else StepError)(
-        summary(error)
+    is_memory = isinstance(error, tf.errors.ResourceExhaustedError | MemoryError) or (
+        isinstance(error, _DEVICE_ERRORS) and _NO_MEMORY.search(str(error))
     )
+    return (OutOfMemory if is_memory else StepError)(summary(error))

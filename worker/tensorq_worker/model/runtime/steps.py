@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorq_broker.wire.tensors import Array
 
 from .copies import Copy
-from .devices import Devices
+from .devices import HOST, Devices
 from .metagraph import Wiring
 
 # From each replica's inputs, and with several replicas which of them are to run, to all outputs.
@@ -42,7 +42,13 @@ def trace(devices: Devices, copies: list[Copy], wiring: Wiring, xla: bool) -> Tr
     function = tf.function(step, autograph=False).get_concrete_function(*specs)
     if wiring.is_small and devices.names == ("cpu:0",):
         return _as_one_op(function)
-    return lambda arrays: tf.nest.flatten(function(*map(tf.constant, arrays)))
+
+    def call(arrays: list[Array]) -> Sequence[tf.Tensor]:
+        # The default device is the first GPU, and every replica's rows would pass through it.
+        with tf.device(HOST):
+            return list(tf.nest.flatten(function(*map(tf.constant, arrays))))
+
+    return call
 
 
 def _as_one_op(function: Any) -> Traced:
