@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,8 +17,12 @@ from tensorq_broker.queue.keys import DEFAULT_NAMESPACE
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
 from tensorq_worker.config.settings import SETTINGS, Setting, parse_setting
+from tensorq_worker.config.variables import ignored_variables
+from tensorq_worker.telemetry import log
 
 Command = Callable[..., None]
+
+_warned: set[str] = set()
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -54,11 +59,11 @@ class Connection:
 def with_connection(command: Command) -> Command:
     """Turns the command's `connection` parameter into --url, --namespace and --no-tls-verify."""
     parameters = [
-        _parameter("url", _Url, None),
-        _parameter("namespace", Namespace, DEFAULT_NAMESPACE),
-        _parameter("tls_verify", _TlsVerify, True),
+        parameter("url", _Url, None),
+        parameter("namespace", Namespace, DEFAULT_NAMESPACE),
+        parameter("tls_verify", _TlsVerify, True),
     ]
-    return _expand(command, "connection", parameters, Connection)
+    return expand(command, "connection", parameters, Connection)
 
 
 def with_settings(names: Collection[str] = SETTINGS) -> Callable[[Command], Command]:
@@ -68,13 +73,21 @@ def with_settings(names: Collection[str] = SETTINGS) -> Callable[[Command], Comm
     def given(**flags: object) -> dict[str, Any]:
         values = {}
         for setting in settings:
-            if (flag := flags[setting.name]) is not None:
+            if (flag := flags[setting.name]) not in (None, []):
                 values[setting.name] = parse_setting(setting.name, flag, setting.flag)
             elif text := os.environ.get(setting.variable):
                 values[setting.name] = parse_setting(setting.name, text, setting.variable)
         return values
 
-    return lambda command: _expand(command, "given", list(map(_flag, settings)), given)
+    return lambda command: expand(command, "given", list(map(_flag, settings)), given)
+
+
+def _warn_of_ignored_variables(log_format: object) -> None:
+    for variable, remedy in ignored_variables(os.environ):
+        if variable not in _warned:  # A command may have both decorators.
+            _warned.add(variable)
+            log.configure(str(log_format or os.environ.get("TENSORQ_LOG_FORMAT")), sys.stderr)
+            log.warning("variable_ignored", variable=variable, remedy=remedy)
 
 
 def _flag(setting: Setting) -> inspect.Parameter:
@@ -83,26 +96,29 @@ def _flag(setting: Setting) -> inspect.Parameter:
         metavar=setting.kind.metavar or None,
         show_default=False,
     )
-    kind = str | None if setting.kind.metavar else bool | None
-    return _parameter(setting.name, Annotated[kind, option], None)
+    kind: object = str | None if setting.kind.metavar else bool | None
+    if isinstance(setting.default, list):  # The flag may be repeated.
+        kind = list[str] | None
+    return parameter(setting.name, Annotated[kind, option], None)
 
 
-def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
+def parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )
 
 
-def _expand(
+def expand(
     command: Command, name: str, added: list[inspect.Parameter], build: Callable[..., object]
 ) -> Command:
     @wraps(command)
     def expanded(**arguments: object) -> None:
-        built = build(**{parameter.name: arguments.pop(parameter.name) for parameter in added})
+        _warn_of_ignored_variables(arguments.get("log_format"))
+        built = build(**{each.name: arguments.pop(each.name) for each in added})
         command(**arguments, **{name: built})
 
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.name != name] + added
     expanded.__dict__["__signature__"] = signature.replace(parameters=parameters)
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
     return expanded

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tensorq_worker.tuning.trial import Measure
 
 
-@with_settings(["devices", "batching"])
+@with_settings(["devices", "batching", "op_library"])
 def tune(
     path: ModelPath,
     max_latency: Annotated[str, typer.Option(metavar="DURATION", help="The longest step.")] = "1s",

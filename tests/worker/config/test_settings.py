@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tensorq_worker.config.settings import (
@@ -7,6 +12,7 @@ from tensorq_worker.config.settings import (
     parse_setting,
     resolve,
 )
+from tensorq_worker.config.variables import ignored_variables
 
 
 def test_the_defaults_are_the_documented_ones():
@@ -54,6 +60,7 @@ def test_a_file_saved_on_windows_reads_the_same():
     ("text", "cause"),
     [
         (b"Max-Batch-Size = 1", "did you mean max_batch_size"),
+        (b'op_library = "os"', "never read from a model's folder; pass --op-library"),
         (b"a = ", "not valid TOML"),
         ("xla = true".encode("utf-16"), "UTF-8"),
     ],
@@ -69,3 +76,22 @@ def test_flags_beat_files_and_process_settings_must_agree():
     assert (a.max_batch_size, b.max_batch_size, a.concurrency, b.threads) == (2, 64, 3, 1)
     with pytest.raises(SettingError, match="disagree on threads"):
         resolve({}, configs | {"b": {"threads": 2}})
+
+
+def test_a_variable_that_nothing_reads_is_noticed():
+    read = ["URL", "LEASE", "OP_LIBRARY", "GATEWAY_TOKEN", "REPOSITORY", "REDIS_SERVICE_HOST"]
+    environment = {f"TENSORQ_{name}": "1" for name in (*read, "MAX_BATCHSIZE", "ULR", "PAD")}
+    assert dict(ignored_variables(environment | {"TENSORQ_PORT": "tcp://10.0.0.1:80"})) == {
+        "TENSORQ_MAX_BATCHSIZE": "did you mean TENSORQ_MAX_BATCH_SIZE?",
+        "TENSORQ_PAD": "set pad in the model's tensorq.toml",
+        "TENSORQ_ULR": "did you mean TENSORQ_URL?",
+    }
+
+
+def test_a_command_warns_of_a_misspelt_variable_once_and_without_its_value():
+    command = [sys.executable, "-m", "tensorq_cli", "worker", "--log-format", "json"]
+    environment = os.environ | {"TENSORQ_ULR": "redis://:secret@localhost"}
+    said = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    warning, error = said.splitlines()
+    assert (json.loads(warning)["variable"], "secret" in said) == ("TENSORQ_ULR", False)
+    assert "no model was given" in error

@@ -4,14 +4,18 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
 import psutil
 import pytest
 
+from tensorq_worker.config.settings import Settings
 from tensorq_worker.loading.sources import Source
+from tensorq_worker.loading.versions import VersionLoader
 from tensorq_worker.model.protocol import LoadError
+from tests.support.models import Function
 from tests.support.processes import Process
 from tests.support.servers import free_port
 from tests.support.waiting import until
@@ -74,19 +78,81 @@ def test_the_highest_version_that_loads_is_served_and_a_removed_one_rolls_back(
     assert library.better().number == 2
 
 
+@pytest.fixture
+def folder(tmp_path):
+    """A model's folder with version 1, and a loader for which a file that says so is broken."""
+    loads = []
+
+    def write(version, text="good"):
+        (tmp_path / version).mkdir(exist_ok=True)
+        (tmp_path / version / "saved_model.pb").write_text(text)
+
+    def load(path, settings):
+        loads.append(path.name)
+        if "broken" in (path / "saved_model.pb").read_text():
+            raise LoadError("it is broken")
+        return Function()
+
+    write("1")
+    loader = VersionLoader(Source(str(tmp_path)), "m", Settings(warm_up=False), load)
+    return SimpleNamespace(write=write, loader=loader, loads=loads)
+
+
+def test_a_version_that_fails_is_tried_again_when_it_changes_and_else_ever_less_often(
+    folder, monkeypatch
+):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda _: None)
+    monkeypatch.setattr("tensorq_worker.loading.versions.time", clock)
+    folder.write("2", "broken")
+    assert folder.loader.first().number == 1
+    for _ in range(99):
+        clock.now += 10
+        assert folder.loader.better() is None
+    assert folder.loads == ["2", "1", "2", "2", "2", "2"]  # At 60, 180, 420 and 900 seconds.
+    folder.write("2")
+    assert folder.loader.better().number == 2
+
+
+def test_what_looks_meant_to_be_read_and_is_not_is_warned_of_once(folder, tmp_path, logged):
+    (tmp_path / "1/tensorq.toml").touch()
+    folder.loader.first()
+    for name in ("v2", "staging"):
+        folder.write(name)
+    assert (folder.loader.better(), folder.loader.better()) == (None, None)
+    paths = [fields["path"] for fields in logged("path_ignored")]
+    assert paths == [f"{tmp_path}/1/tensorq.toml", f"{tmp_path}/v2"]
+    shutil.rmtree(tmp_path / "1")
+    with pytest.raises(LoadError, match="v2 is not a whole number"):
+        folder.loader.first()
+
+
+def test_a_retired_version_frees_its_lookup_table_and_only_its_own(tf, export, load):
+    module = tf.Module()
+    module.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [7]), -1)
+    path = export(lambda x: {"y": module.table[x]}, tf.TensorSpec([None], tf.string), module=module)
+    old, new = load(path), load(path)
+    handle = old._copies[0]._loaded.table.resource_handle
+    assert tf.raw_ops.LookupTableSizeV2(table_handle=handle) == 1
+    del old
+    with pytest.raises(tf.errors.NotFoundError):
+        tf.raw_ops.LookupTableSizeV2(table_handle=handle)
+    assert new.run("serving_default", [{"x": np.array([b"a"], object)}])[0]["y"] == 7
+
+
 def test_memory_levels_off_over_swaps_and_widths(
     tf, export_adder, tmp_path, versions, serve_path, client, monkeypatch
 ):
-    path = export_adder(tmp_path / "m/1", 1, size=2_500_000)  # 10 MB.
-    service, retired, sizes = serve_path(path).service, [], []
-    for _ in range(50):
+    paths = [export_adder(tmp_path / f"m/{n}", n, size=10_000_000) for n in (1, 2)]  # 40 MB each.
+    service, retired, sizes = serve_path(paths[0]).service, [], []
+    for swap in range(1, 17):
         retired.append(weakref.ref(service.version.model))
-        service.swap(versions(path).first())
-        assert client.predict("m", [[1]])["y"] == 2
+        service.swap(versions(paths[swap % 2]).first())
+        assert client.predict("m", [[0]])["y"] == 1 + swap % 2
         gc.collect()
         sizes.append(psutil.Process().memory_info().rss)
-    assert not any(model() for model in retired[1:-1])
-    assert sizes[-1] - sizes[10] < 100e6
+    # The fixture holds the first. The last is free once the step that answered has been dropped.
+    until(lambda: gc.collect() >= 0 and not any(model() for model in retired[1:]))
+    assert min(sizes[-3:]) - min(sizes[3:6]) < 40e6  # Less than one copy in ten swaps.
 
     monkeypatch.setattr(tf.Graph, "__init__", None)  # Any retrace would now raise.
     results = client.map("m", (np.zeros(width, np.float32) for width in range(1, 3001)))

@@ -1,11 +1,12 @@
 """The search, on trials that only report what they are told to."""
 
 import itertools
+import tomllib
 
 import pytest
 
 from tensorq_worker.model.protocol import LoadError, OutOfMemory
-from tensorq_worker.tuning.search import DEFAULT_ENGINE, Search
+from tensorq_worker.tuning.search import DEFAULT_ENGINE, Search, settings_of, updated_config
 from tensorq_worker.tuning.trial import Measure, Subject
 
 
@@ -96,3 +97,11 @@ def test_only_the_default_engine_s_failure_ends_the_search():
     assert (found.best.rows, found.failures) == (8, [(DEFAULT_ENGINE | {"xla": True}, "no kernel")])
     with pytest.raises(LoadError, match="no kernel"):
         search(failing(lambda engine: engine == DEFAULT_ENGINE))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("", "auto"), ("xla = true", "auto"), ("xla = false", False)]
+)
+def test_writing_a_choice_without_xla_does_not_turn_auto_off(before, after):
+    chosen = settings_of(search(lambda _, rows: linear(rows)).best, merges=True)
+    assert tomllib.loads(updated_config(before, chosen))["xla"] == after

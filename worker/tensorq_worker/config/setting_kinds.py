@@ -102,7 +102,9 @@ def _devices(value: object) -> tuple[str, ...]:
     return names
 
 
-def _sizes(value: object) -> tuple[int, ...]:
+def _sizes(value: object) -> tuple[int, ...] | None:
+    if _items(value) == ["off"]:
+        return None
     return tuple(sorted({whole(1, 65536).parse(item) for item in _items(value)}))
 
 
@@ -126,7 +128,8 @@ SIZE = Kind("SIZE", "a size such as 500kB or 64MiB", _size)
 SWITCH = Kind("", "true or false", _switch)
 SWITCH_OR_AUTO = Kind("", "auto, true or false", _switch_or_auto)
 DEVICES = Kind("LIST", "auto, or devices of one kind such as gpu:0,gpu:1 or cpu:0,cpu:1", _devices)
-SIZES = Kind("LIST", "whole numbers such as 8,32,64", _sizes)
+SIZES = Kind("LIST", "whole numbers such as 8,32,64, or off", _sizes)
+LIBRARIES = Kind("MODULE_OR_FILE", "modules or files", lambda value: tuple(_items(value)))
 FILLS = Kind("", "a table of input names and fill values", _fills)
 NAMES = Kind("", "a list of output names", _names)
 HOST = Kind("HOST", "an address", _text)

@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     help: str
     per_process: bool  # All the models of one worker share it.
     toml_only: bool
+    runs_code: bool  # Whoever can write to a model's folder must not be able to set it.
 
     @property
     def flag(self) -> str:
@@ -42,9 +43,15 @@ class Setting(NamedTuple):
 
 
 def _setting(
-    default: object, kind: Kind, help: str, *, per_process: bool = False, toml_only: bool = False
+    default: object,
+    kind: Kind,
+    help: str,
+    *,
+    per_process: bool = False,
+    toml_only: bool = False,
+    runs_code: bool = False,
 ) -> Any:
-    declared = Setting("", default, kind, help, per_process, toml_only)
+    declared = Setting("", default, kind, help, per_process, toml_only, runs_code)
     return field(default_factory=lambda: kind.parse(default), metadata={"setting": declared})
 
 
@@ -159,11 +166,20 @@ class Settings:
         "Compile the model with XLA: once for each shape, so see batch_sizes. auto compiles only "
         "the full batches of a small, plain model on one CPU, if warm-up finds that faster.",
     )
-    batch_sizes: tuple[int, ...] = _setting(
+    batch_sizes: tuple[int, ...] | None = _setting(
         "",
         kinds.SIZES,
         "Fill each replica's share up to the next of these row counts; the filler is dropped. "
-        "With xla on, the default is the powers of 4.",
+        "The default is the powers of 4 with xla on, the powers of 2 on a GPU, and else off.",
+    )
+    op_library: tuple[str, ...] = _setting(
+        [],
+        kinds.LIBRARIES,
+        "Load custom ops from this Python module, such as tensorflow_text, or .so file. Repeat "
+        "the flag for several, or put commas between them in the variable. It runs code, so it "
+        "cannot be set in tensorq.toml.",
+        per_process=True,
+        runs_code=True,
     )
     pad: dict[str, Any] = _setting(
         {},
@@ -227,6 +243,11 @@ def parse_config(text: bytes, where: str) -> dict[str, Any]:
         close = difflib.get_close_matches(key.lower(), SETTINGS, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(SETTINGS)}"
         raise SettingError(f"{where} has the unknown key {brief(key)}; {hint}")
+    for setting in (SETTINGS[key] for key in document if SETTINGS[key].runs_code):
+        raise SettingError(
+            f"{where} sets {setting.name}, which runs code and so is never read from a model's "
+            f"folder; pass {setting.flag}, or set {setting.variable}"
+        )
     return {key: parse_setting(key, value, f"{key} in {where}") for key, value in document.items()}
 
 

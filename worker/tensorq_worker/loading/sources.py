@@ -2,6 +2,8 @@
 
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from ..model.protocol import LoadError
 
 _GRAPH_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+_ALMOST_A_NUMBER = re.compile(r"(v|version)?[-_ ]?[0-9]+(\.[0-9]+)*", re.IGNORECASE)
 
 
 class Candidate(NamedTuple):
@@ -80,8 +83,22 @@ class Source:
         if not numbered:
             raise LoadError(
                 f"{self.shown} holds neither saved_model.pb nor numbered version folders"
+                + "".join(f"; {name} is not a whole number" for name in _misnamed(children)[:1])
             )
         return sorted(numbered, reverse=True)
+
+    def ignored(self, candidate: Candidate) -> Iterator[tuple[str, str]]:
+        """What is never read here, though it looks meant to be: its path, and what to do."""
+        root = self.shown.rstrip("/")
+        with suppress(LoadError):  # A folder may be unreadable, or have gone.
+            if candidate.path != self._root:
+                for name in _misnamed(self._children(self._root)):
+                    yield f"{root}/{name}", "name a version's folder with a whole number, such as 2"
+                if CONFIG_FILE in self._children(candidate.path):
+                    folder = candidate.path.rpartition("/")[2]
+                    yield f"{root}/{folder}/{CONFIG_FILE}", f"move it to {root}/{CONFIG_FILE}"
+            elif candidate.number and CONFIG_FILE in self._children(self._root.rpartition("/")[0]):
+                yield f"{root}/../{CONFIG_FILE}", "serve the folder that it is in, not one version"
 
     def listing(self, candidate: Candidate) -> Listing:
         """Changes whenever one of the version's files does."""
@@ -120,6 +137,10 @@ class Source:
             raise LoadError(f"{self.shown} does not exist") from None
         except Exception as error:  # Each filesystem raises its own kinds.
             raise LoadError(f"cannot use {self.shown}: {shown(str(error))}") from None
+
+
+def _misnamed(names: set[str]) -> list[str]:
+    return sorted(n for n in names if _ALMOST_A_NUMBER.fullmatch(n) and not _is_number(n))
 
 
 def _is_number(name: str) -> bool:

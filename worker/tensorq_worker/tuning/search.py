@@ -9,6 +9,7 @@ from typing import Any
 
 import tomlkit
 
+from ..config.settings import parse_config
 from ..model.protocol import LoadError, OutOfMemory
 from .trial import Engine, Measure, Subject, Trial
 
@@ -120,13 +121,16 @@ def choose(measures: Sequence[Measure], max_latency: float) -> Measure | None:
 
 def settings_of(best: Measure, merges: bool) -> dict[str, Any]:
     size = {"max_batch_size": best.rows} if merges else {}
-    return {**size, "concurrency": best.concurrency, **best.engine}
+    # The trials without XLA do not show that `auto`, which decides for itself, is the slower.
+    xla = best.engine["xla"] or "auto"
+    return {**size, "concurrency": best.concurrency, **best.engine, "xla": xla}
 
 
 def updated_config(text: str, settings: Mapping[str, Any]) -> str:
-    """Other keys and comments stay as they are."""
+    """Other keys and comments stay as they are, and so does a user's own `xla = false`."""
     document = tomlkit.parse(text)
-    document.update(settings)
+    keeps_xla = settings["xla"] == "auto" and parse_config(text.encode(), "").get("xla") is False
+    document.update({key: v for key, v in settings.items() if not (key == "xla" and keeps_xla)})
     return tomlkit.dumps(document)
 
 
