@@ -24,6 +24,9 @@ from ..telemetry.meter import Meter
 from .gate import Gate
 from .intake import Intake
 
+# A quick step that began just before the end of the grace is waited for, so that it is not lost.
+_LAST_STEP_SECONDS = 0.5
+
 
 class Service:
     def __init__(self, consumer: Consumer, version: Version, gate: Gate, meter: Meter) -> None:
@@ -91,7 +94,7 @@ class Service:
     def drain(self, deadline: float) -> None:
         """Finish what can be finished by `deadline`, and hand back the rest."""
         with self._draining:
-            if not self._stopping.is_set():
+            if not self._attempts.abandoned.is_set():
                 self._stopping.set()
                 self._finish(deadline)
                 self._leave()
@@ -105,7 +108,7 @@ class Service:
         left = self._handoff.withdraw(keep_begun=not (self._attempts.may_undo or self.failure))
         self._hand_back([request for request in left if not request.next_row])
         self._handoff.end()
-        self._join(self._runners, deadline)
+        self._join(self._runners, max(deadline, time.monotonic() + _LAST_STEP_SECONDS))
         # A long request keeps its attempt only if the stop falls between two of its steps.
         if not self.failure and not any(thread.is_alive() for thread in self._runners):
             self._hand_back([request for request in left if request.next_row])
@@ -136,21 +139,25 @@ class Service:
             thread.join(max(0, deadline - time.monotonic()))
 
     def _thread(self, role: str, body: Callable[[], None]) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                body()
-            except BaseException as error:
-                if not self._attempts.abandoned.is_set():
-                    self.failure = self.failure or error
+        name = f"{self.name}-{role}"
+        return threading.Thread(target=self._guarded, args=(body,), name=name, daemon=True)
 
-        return threading.Thread(target=guarded, name=f"{self.name}-{role}", daemon=True)
+    def _guarded(self, body: Callable[[], None]) -> None:
+        """Once anything has failed, no more requests are claimed."""
+        try:
+            body()
+        except BaseException as error:
+            if not self._attempts.abandoned.is_set():
+                self.failure = self.failure or error
+            self._stopping.set()
 
     def _run(self) -> None:
-        while batch := self._handoff.take():
-            with self._gate:
-                self._runner.run(batch, partial(self._handoff.step_ended, batch))
+        while not self.failure and (batch := self._handoff.take()):
+            step_ended = partial(self._handoff.step_ended, batch)
+            with self._gate:  # A last attempt that waits at the gate must hear of a failure first.
+                self._guarded(partial(self._runner.run, batch, step_ended))
             self._handoff.settled()
-            del batch  # Or an idle thread would keep a retired version alive.
+            del batch, step_ended  # Or an idle thread would keep a retired version alive.
 
     def _keep_leases(self) -> None:
         while not self._attempts.abandoned.wait(self._leases.renew_every):
