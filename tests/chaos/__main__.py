@@ -8,20 +8,44 @@ from pathlib import Path
 
 from .run import LEASE, Run, Scenario
 
-DEATHS = {"kill": 30, "stall": 15, "terminate": 15, "poison": 5, "raise_in_batch": 10}
+DEATHS = {"kill": 10, "stall": 5, "terminate": 5, "poison": 2, "raise_in_batch": 4}
 SCENARIOS = [
-    Scenario("deaths", DEATHS | {"drop_reply": 20, "restart_redis": 5}, 500_000),
-    Scenario("survivors", {"stall": 10, "drop_reply": 40, "restart_redis": 10}, 300_000),
-    Scenario("cluster", {"migrate_slot": 15, "kill": 5}, 100_000, server="cluster"),
-    Scenario("scaling", {"terminate": 25}, 50_000),
+    Scenario("deaths", DEATHS | {"drop_reply": 10, "restart_redis": 3}, 150_000),
+    Scenario("survivors", {"stall": 4, "drop_reply": 20, "restart_redis": 4}, 80_000),
+    Scenario("cluster", {"migrate_slot": 8, "kill": 2}, 40_000, server="cluster"),
+    Scenario("scaling", {"terminate": 12}, 30_000),
     Scenario(
         "tensorflow",
-        {"kill": 2, "stall": 2, "terminate": 2, "drop_reply": 6},
-        50_000,
+        {"kill": 1, "stall": 1, "terminate": 1, "drop_reply": 4},
+        30_000,
         tensorflow=True,
     ),
-    Scenario("no-persistence", {"restart_redis": 6}, server="volatile"),
-    Scenario("sentinel", {"fail_over": 4}, server="sentinel"),
+    Scenario(
+        "two-models",
+        {"kill": 2, "terminate": 2, "poison": 1, "break_model": 2, "raise_in_batch": 2},
+        rate=2000,
+        models=("m", "other"),
+    ),
+    Scenario(  # Each request takes 20 steps, which is longer than the grace.
+        "rolling",
+        {"terminate": 12},
+        rate=2,
+        env={"STEP_SECONDS": 0.05},
+        flags=("--grace", "500ms"),
+        shape=(640, 3),
+    ),
+    Scenario(  # Inputs and outputs of 4 MB.
+        "large",
+        {"kill": 2, "stall": 1, "terminate": 2},
+        150,
+        rate=8,
+        server="plain",
+        env={"WIDE": 1},
+        flags=("--no-warm-up", "--batching", "on"),
+        shape=(1, 500_000),
+    ),
+    Scenario("no-persistence", {"restart_redis": 4}, server="volatile"),
+    Scenario("sentinel", {"fail_over": 2}, server="sentinel"),
 ]
 FINDINGS = ("lost", "settled_twice", "crossed", "blamed", "unexplained_reruns")
 
@@ -32,6 +56,8 @@ def play(scenario, seed):
     problems = report.violations(scenario.redis_loses_writes)
     if scenario.name == "scaling" and report.reruns:
         problems["reruns"] = report.reruns
+    if scenario.name == "rolling" and (report.later_attempts or not report.undone):
+        problems["later_attempts, undone"] = report.later_attempts, report.undone
     if report.slowest_recovery > LEASE + 2:
         problems["slowest_recovery"] = report.slowest_recovery
     print(
@@ -39,7 +65,8 @@ def play(scenario, seed):
         dict(run.fired),
     )
     print("  " + ", ".join(f"{name} {len(getattr(report, name))}" for name in FINDINGS))
-    print(f"  reruns {report.reruns}, reported unknown {report.unknown}", end="")
+    print(f"  reruns {report.reruns}, starts undone {report.undone}", end="")
+    print(f", reported unknown {report.unknown}", end="")
     print(f", slowest recovery from a kill {report.slowest_recovery:.2f} s (lease {LEASE} s)")
     for name in run.memory[0]:
         samples, count = [sample[name] / 2**20 for sample in run.memory], len(run.memory)

@@ -13,6 +13,8 @@ _BLAME = ("WorkerLost", "ModelError", "InvalidInput")
 class Report:
     requests: int = 0
     reruns: int = 0  # Explained or not.
+    undone: int = 0  # Starts that a worker took back as it stopped.
+    later_attempts: int = 0  # Starts that counted as a second attempt, or a later one.
     unknown: int = 0  # Handles that were told that Redis had lost their request.
     slowest_recovery: float = 0.0  # From a kill to the settle of what the victim had started.
     lost: list = field(default_factory=list)
@@ -31,7 +33,7 @@ class Report:
 def check(events):
     guilty, outcomes, settled_at = {}, {}, {}
     starts, faults, settles, runs = defaultdict(list), defaultdict(list), Counter(), Counter()
-    accepted, changed = set(), set()
+    accepted, changed, undone, report = set(), set(), defaultdict(list), Report()
     for event in events:
         kind, numbers = event["event"], event.get("numbers", ())
         if kind == "accepted":
@@ -45,6 +47,11 @@ def check(events):
             start = (event["redis_ms"], event["pid"], event["asked"], event["at"])
             for number in numbers:
                 starts[number].append(start)
+            report.later_attempts += len(numbers) * (event.get("attempt", 1) > 1)
+        elif kind == "undone":
+            report.undone += len(numbers)
+            for number in numbers:
+                undone[number].append(event)
         elif kind == "ran":
             runs.update(numbers)
         elif kind == "settled":
@@ -53,13 +60,16 @@ def check(events):
         elif kind in ("died", "stalled"):
             faults[event["victim"]].append(event)
 
-    report = Report(requests=len(accepted))
+    report.requests = len(accepted)
     report.settled_twice = sorted(changed | {n for n, count in settles.items() if count > 1})
     for number in sorted(accepted):
         _judge_outcome(report, number, outcomes.get(number, [None])[0], guilty.get(number))
         its_starts = sorted(starts.get(number, ()))
         report.reruns += max(len(its_starts), runs[number], 1) - 1
-        causes = [_cause(first, second, faults) for first, second in pairwise(its_starts)]
+        causes = [
+            _cause(*pair, faults) or _undoing(*pair, undone.get(number, ()))
+            for pair in pairwise(its_starts)
+        ]
         if runs[number] > len(its_starts) or not all(causes):
             report.unexplained_reruns.append(number)
         elif len(causes) == 1 and causes[0].get("by") == "kill" and number in settled_at:
@@ -86,3 +96,9 @@ def _cause(first, second, faults):
     (_, worker, asked, _), (*_, answered) = first, second
     between = (f for f in faults[worker] if f["at"] <= answered and f.get("until", asked) >= asked)
     return next(between, None)
+
+
+def _undoing(first, second, undone):
+    """The first start's worker took it back before the second."""
+    (_, worker, asked, _), (*_, answered) = first, second
+    return next((e for e in undone if e["pid"] == worker and asked <= e["at"] <= answered), None)

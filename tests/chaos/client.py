@@ -1,6 +1,6 @@
 """A client that sends numbered requests at a steady rate until SIGTERM, and notes what it gets.
 
-python -m tests.chaos.client map|submit URL HISTORY FIRST_NUMBER RATE
+python -m tests.chaos.client map|submit URL HISTORY FIRST_NUMBER RATE MODEL ROWS WIDTH
 """
 
 import asyncio
@@ -8,12 +8,14 @@ import itertools
 import signal
 import sys
 import time
+from functools import partial
+
+import numpy as np
 
 import tensorq
 
 from . import history as h
 
-CHUNK = 100
 RESULT_TTL = 30
 PATIENCE = 90  # A wait that is longer counts as a hang.
 
@@ -21,41 +23,47 @@ PATIENCE = 90  # A wait that is longer counts as a hang.
 def outcome(number, result):
     if isinstance(result, Exception):
         return [number, type(result).__name__, ""]
-    return [number, int(result["y"]), f"{result.info.worker}@{result.info.settled_at}"]
+    answers = np.unique(result["y"].ravel() - np.arange(result["y"].size))
+    is_own = len(answers) == 1 and ("filling" not in result or (result["filling"] == number).all())
+    return [
+        number,
+        int(answers[0]) if is_own else -1,
+        f"{result.info.worker}@{result.info.settled_at}",
+    ]
 
 
-def chunks(first, rate, stops):
+def chunks(first, rate, size, stops):
     """Each chunk, after the pause that keeps to the rate."""
     due = time.monotonic()
-    for start in itertools.count(first, CHUNK):
+    for start in itertools.count(first, size):
         if stops:
             return
-        due = max(due + CHUNK / rate, time.monotonic() - 1)
-        yield max(0, due - time.monotonic()), list(range(start, start + CHUNK))
+        due = max(due + size / rate, time.monotonic() - 1)
+        yield max(0, due - time.monotonic()), list(range(start, start + size))
 
 
-def with_map(url, history, paced):
+def with_map(url, history, paced, model, request):
     def requests():
         for pause, numbers in paced:
             time.sleep(pause)
             history.add("accepted", numbers=numbers)
             sent.extend(numbers)
-            yield from map(h.request, numbers)
+            yield from map(request, numbers)
 
     sent, seen = [], []
     with tensorq.Client(url) as client:
         for result in client.map(
-            "m", requests(), return_exceptions=True, timeout=PATIENCE, max_in_flight=1000
+            model, requests(), return_exceptions=True, timeout=PATIENCE, max_in_flight=1000
         ):
             seen.append(outcome(sent.pop(0), result))
-            if len(seen) == CHUNK:
+            if len(seen) == 100 or not sent:
                 history.add("outcome", outcomes=seen)
                 seen = []
 
 
-async def with_submit(url, history, paced):
+async def with_submit(url, history, paced, model, request):
     async def one_chunk(numbers):
-        submits = (client.submit("m", h.request(n), result_ttl=RESULT_TTL) for n in numbers)
+        submits = (client.submit(model, request(n), result_ttl=RESULT_TTL) for n in numbers)
         handles = await asyncio.gather(*submits)
         history.add("accepted", numbers=numbers)
         results = await asyncio.gather(
@@ -64,7 +72,7 @@ async def with_submit(url, history, paced):
         history.add("outcome", outcomes=list(map(outcome, numbers, results)))
         # An outcome never changes, so a later reader must find the same.
         await asyncio.sleep(2)
-        again = (client.attach("m", each.id).result(PATIENCE) for each in handles)
+        again = (client.attach(model, each.id).result(PATIENCE) for each in handles)
         pairs = zip(numbers, await asyncio.gather(*again, return_exceptions=True), strict=True)
         history.add(
             "outcome", outcomes=[outcome(*p) for p in pairs if isinstance(p[1], tensorq.Result)]
@@ -80,8 +88,10 @@ async def with_submit(url, history, paced):
 
 
 if __name__ == "__main__":
-    style, url, folder, first, rate = sys.argv[1:]
+    style, url, folder, first, rate, model, rows, width = sys.argv[1:]
     stops = []
     signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
-    arguments = (url, h.History(folder), chunks(int(first), float(rate), stops))
+    paced = chunks(int(first), float(rate), 100 if float(rate) >= 100 else 1, stops)
+    request = partial(h.shaped_request, rows=int(rows), width=int(width))
+    arguments = (url, h.History(folder), paced, model, request)
     with_map(*arguments) if style == "map" else asyncio.run(with_submit(*arguments))

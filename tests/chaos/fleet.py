@@ -8,16 +8,18 @@ from .history import History
 
 
 class Fleet(ExitStack):
-    def __init__(self, folder, url, namespace="tq"):
+    def __init__(self, folder, url, namespace="tq", models=("m",)):
         super().__init__()
-        self.model = folder / "m"
-        self.model.mkdir()
-        (self.model / "saved_model.pb").touch()
+        self._models = [folder / name for name in models]
+        for model in self._models:
+            model.mkdir()
+            (model / "saved_model.pb").touch()
+        self.model = self._models[0]
         self.history = History(folder)
         self._flags = ("--url", url, "--namespace", namespace)
 
     def launch(self, *flags, **env):
-        arguments = ("worker", self.model, *self._flags, *flags)
+        arguments = ("worker", *self._models, *self._flags, *flags)
         env = {"HISTORY": self.history.folder, **env}
         return self.enter_context(Process.module("tests.chaos.worker", *arguments, env=env))
 

@@ -4,7 +4,8 @@ Every event has `event`, `pid` and `at`. Requests are known by their number.
 
     accepted  numbers                  a client is owed an outcome for each
     outcome   outcomes                 [number, answer or the error's name, a mark of the settle]
-    started   numbers, asked, redis_ms
+    started   numbers, asked, redis_ms, attempt
+    undone    numbers                  a worker that stopped cleanly took their start back
     ran       numbers                  the model gave answers for them
     settled   numbers                  the settle script said that it wrote them
     died      victim                   also `stalled`, with `until`
@@ -18,13 +19,22 @@ from pathlib import Path
 import numpy as np
 
 # A request is [number, what it does to its worker, for how many ms]. The codes are negative, so
-# that no made-up warm-up input has them.
+# that no made-up warm-up input has them. A FINE row's third value is added to its answer.
 FINE, KILLS, RAISES, SLEEPS, HOLDS_GIL, BREAKS, KILLS_DECODING = range(0, -7, -1)
 FIRST_NUMBER = 1000
 
 
 def request(number, action=FINE, ms=0):
     return np.array([number, action, ms], np.int64)
+
+
+def shaped_request(number, rows, width):
+    """Each row has a different answer, and is filled up to `width` with the request's number."""
+    if (rows, width) == (1, 3):
+        return request(number)
+    inputs = np.full((rows, width), number, np.int64)
+    inputs[:, 1], inputs[:, 2] = FINE, np.arange(rows)
+    return inputs
 
 
 def answer(number):

@@ -44,6 +44,9 @@ class Scenario:
     server: str = "aof"
     tensorflow: bool = False
     env: dict = field(default_factory=dict)
+    flags: tuple = ()
+    models: tuple = ("m",)  # Each worker serves them all. Faulty requests go to the first.
+    shape: tuple = (1, 3)  # A request's rows, and the int64 values in each.
 
     @property
     def redis_loses_writes(self):
@@ -75,7 +78,7 @@ class Run(ExitStack):
             client.signal(signal.SIGTERM)
         for client in self._clients:
             assert client.exit_code() == 0, client.log
-        until(lambda: not self._client.status("m").backlog)
+        until(lambda: not any(self._client.status(m).backlog for m in self.scenario.models))
         self._is_over.set()
         with self._replacing:
             for worker in self._workers:
@@ -109,6 +112,10 @@ class Run(ExitStack):
     def raise_in_batch(self):
         self._send_guilty(h.RAISES, "ModelError")
 
+    def break_model(self):
+        self._send_guilty(h.BREAKS, "WorkerLost", ms=1000)
+        until(lambda: len(self._client.status("m").workers) == len(self._workers))
+
     def drop_reply(self):
         assert self._proxy.drop_next_reply(self._random.choice(sorted(MARKS))).wait(30)
 
@@ -125,9 +132,9 @@ class Run(ExitStack):
     def migrate_slot(self):
         assert self._server.migrate("tq:{m}:requests") > 0
 
-    def _send_guilty(self, action, deserved):
+    def _send_guilty(self, action, deserved, ms=0):
         number = next(self._numbers)
-        handle = self._client.submit("m", h.request(number, action))
+        handle = self._client.submit("m", h.request(number, action, ms))
         self._history.add("accepted", numbers=[number], deserves=deserved)
         try:
             result = handle.result(90)
@@ -139,6 +146,7 @@ class Run(ExitStack):
         scenario = self.scenario
         open_server = {
             "aof": lambda: servers.Server(appendonly="yes", appendfsync="always"),
+            "plain": servers.Server,  # For runs that never restart it.
             "volatile": servers.Server,
             "sentinel": servers.replicated,
             "cluster": servers.cluster,
@@ -148,7 +156,7 @@ class Run(ExitStack):
         if "drop_reply" in scenario.faults:
             self._proxy = self.enter_context(Proxy(self._server.port))
             url = self._proxy.url
-        self._fleet = self.enter_context(Fleet(self._folder, url))
+        self._fleet = self.enter_context(Fleet(self._folder, url, models=scenario.models))
         self._history = self._fleet.history
         if scenario.tensorflow:
             command = [sys.executable, "-c", _EXPORT, self._fleet.model]
@@ -167,6 +175,8 @@ class Run(ExitStack):
                     self._folder,
                     place * 10**9,
                     share * scenario.rate,
+                    scenario.models[(place - 1) % len(scenario.models)],
+                    *scenario.shape,
                 )
             )
             for place, (style, share) in enumerate(shares, start=1)
@@ -177,7 +187,9 @@ class Run(ExitStack):
     def _launch(self):
         # Steps are slow enough that a worker nearly always holds some requests, started and not.
         flags = ("--lease", f"{LEASE}s", "--max-batch-size", 32, "--result-ttl", "30s")
-        return self._fleet.launch(*flags, **{"STEP_SECONDS": 0.012, **self.scenario.env})
+        return self._fleet.launch(
+            *flags, *self.scenario.flags, **{"STEP_SECONDS": 0.012, **self.scenario.env}
+        )
 
     def _replace_the_dead(self):
         while not self._is_over.wait(0.05):
@@ -187,7 +199,7 @@ class Run(ExitStack):
 
     def _await_health(self):
         def done():
-            return self._client.status("m").counters.get("done", 0)
+            return sum(self._client.status(m).counters.get("done", 0) for m in self.scenario.models)
 
         until(lambda: all(worker.is_alive and " ready " in worker.log for worker in self._workers))
         before = done()

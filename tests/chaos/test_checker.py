@@ -40,6 +40,8 @@ TWICE = [*GOOD, *attempt(2, 5.0)]
         ([*TWICE, event("died", at=2.0, victim=2)], "unexplained_reruns"),
         ([*TWICE, event("died", at=9.0, victim=1)], "unexplained_reruns"),
         ([*TWICE, event("stalled", at=0.1, victim=1, until=0.5)], "unexplained_reruns"),
+        ([*TWICE, event("undone", at=2.0, numbers=[8])], "unexplained_reruns"),
+        ([*TWICE, event("undone", pid=2, at=2.0, numbers=[7])], "unexplained_reruns"),
     ],
 )
 def test_a_bad_history_is_caught(history, finding):
@@ -51,6 +53,7 @@ def test_a_bad_history_is_caught(history, finding):
     [
         GOOD,
         [*TWICE, event("died", at=2.0, victim=1)],
+        [*TWICE, event("undone", at=2.0, numbers=[7])],
         [*TWICE, event("stalled", at=2.0, victim=1, until=8.0)],
         [event("accepted", numbers=[7], deserves="WorkerLost"), seen("WorkerLost")],
     ],

@@ -2,6 +2,7 @@
 
 HISTORY names the folder. An empty model folder gives the NumPy model; a SavedModel is run for real.
 WITHOUT_OWNER_CHECK takes that check out of the scripts, to show that the checker notices.
+WIDE makes the NumPy model take rows of any width, and return what fills them.
 DECODING_KILLS lets a request kill the worker as it is decoded.
 """
 
@@ -25,7 +26,7 @@ from . import history as h
 
 history = h.History(os.environ["HISTORY"])
 real_prepare, real_start, real_settle = runtime.prepare, Attempts.start, Consumer.settle
-real_fit = Fitter.fit_payload
+real_fit, real_undo = Fitter.fit_payload, Consumer.undo_start
 
 
 def die():
@@ -35,25 +36,28 @@ def die():
 
 class Watched:
     def __init__(self, model):
-        self._model, self._is_broken = model, False
+        self._model, self._broken_until = model, 0
 
     def __getattr__(self, name):
         return getattr(self._model, name)
 
     def run(self, signature, shares):
-        rows = [row for share in shares if share for row in share["x"].tolist()]
+        rows = [row for share in shares if share for row in share["x"][:, :3].tolist()]
         for _, action, ms in rows:
             self._misbehave(action, ms)
         time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
         outputs = self._model.run(signature, shares)
-        history.add("ran", numbers=[row[0] for row in rows if row[0] >= h.FIRST_NUMBER])
+        firsts = [number for number, action, place in rows if action != h.FINE or not place]
+        history.add("ran", numbers=[number for number in firsts if number >= h.FIRST_NUMBER])
         return outputs
 
     def _misbehave(self, action, ms):
-        self._is_broken |= action == h.BREAKS
+        if action == h.BREAKS:
+            self._broken_until = time.time() + (ms / 1000 or 3600)
+            history.add("stalled", victim=os.getpid(), until=self._broken_until)
         if action == h.KILLS:
             die()
-        elif action == h.RAISES or self._is_broken:
+        elif action == h.RAISES or time.time() < self._broken_until:
             raise StepError("no such luck")
         elif action == h.SLEEPS:
             time.sleep(ms / 1000)
@@ -66,7 +70,13 @@ def prepare(settings):
         if (path / "saved_model.pb").stat().st_size:
             return Watched(real_prepare(settings)(path, model_settings))
         inputs, outputs = {"x": spec(None, 3, dtype="int64")}, {"y": spec(None, dtype="int64")}
-        return Watched(Function(lambda x: {"y": h.answer(x[:, 0])}, inputs, outputs))
+        if os.environ.get("WIDE"):
+            inputs["x"] = outputs["filling"] = spec(None, None, dtype="int64")
+        return Watched(Function(function, inputs, outputs))
+
+    def function(x):
+        y = h.answer(x[:, 0]) + x[:, 2] * (x[:, 1] == h.FINE)
+        return {"y": y, "filling": x[:, 3:]} if os.environ.get("WIDE") else {"y": y}
 
     return load
 
@@ -86,8 +96,15 @@ def start(self, bundles, *arguments):
     asked = time.time()
     run, refused = real_start(self, bundles, *arguments)
     started = numbers_of(bundles, but=refused)
-    history.add("started", numbers=started, asked=asked, redis_ms=run.started_at)
+    history.add(
+        "started", numbers=started, asked=asked, redis_ms=run.started_at, attempt=run.number
+    )
     return run, refused
+
+
+def undo_start(self, one, attempt):
+    history.add("undone", numbers=numbers_of([one], but=()))
+    real_undo(self, one, attempt)
 
 
 def settle(self, outcomes, *arguments):
@@ -98,6 +115,7 @@ def settle(self, outcomes, *arguments):
 
 if __name__ == "__main__":
     runtime.prepare, Attempts.start, Consumer.settle = prepare, start, settle
+    Consumer.undo_start = undo_start
     if os.environ.get("DECODING_KILLS"):
         Fitter.fit_payload, Fitter.fit_alike = fit_payload, lambda *_: None
     if os.environ.get("WITHOUT_OWNER_CHECK"):
