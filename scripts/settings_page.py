@@ -7,11 +7,17 @@ HEAD = """\
 
 <!-- Made by `make settings-page` from worker/tensorq_worker/config/settings.py. -->
 
-A setting comes from its flag, else its variable, else `tensorq.toml` in the model's folder, else
-its default. `max_batch_size` in the file is `--max-batch-size` and `TENSORQ_MAX_BATCH_SIZE`. A
-switch such as `warm_up` is `--warm-up` or `--no-warm-up`, and `true` or `false` elsewhere.
-Durations read `5ms`, `30s`, `5m`, `1h` or `7d`. The file is read once, at start-up; an unknown
-key in it is an error.
+You can give a setting in three places. The first of these that has it wins:
+
+1. a flag: `--max-batch-size 32`
+2. an environment variable: `TENSORQ_MAX_BATCH_SIZE=32`
+3. the file `tensorq.toml` in the model's folder, beside the version folders: `max_batch_size = 32`
+
+A switch such as `warm_up` is `--warm-up` or `--no-warm-up` as a flag, and `true` or `false`
+elsewhere. Write a duration with its unit: `5ms`, `30s`, `5m`, `1h` or `7d`.
+
+The worker reads its settings once, when it starts. An unknown key in the file is an error. A
+`TENSORQ_` variable that tensorq does not know gets a warning.
 
 ## Connection
 

@@ -21,7 +21,6 @@ ModelPath = Annotated[
 )
 def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
     """Load and run a model with no Redis, and say how it will be batched."""
-    from tensorq_worker.admission.served import describe
     from tensorq_worker.loading.versions import load_once
     from tensorq_worker.model import runtime
     from tensorq_worker.telemetry import log
@@ -53,7 +52,7 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
             for key, spec in specs.items():
                 is_optional = specs is served.signature.inputs and key in served.fitter.optional
                 say(f"  {side}  {key}: {spec}{', optional' if is_optional else ''}")
-        say(f"  {describe(served.merging.verdict)}")
+        say(f"  {served.merging.verdict.description}")
         if served.refusal:
             say(f"  it raised on made-up input: {served.refusal}")
     print("\nTo call it:\n\nimport numpy as np\nimport tensorq\n\nclient = tensorq.Client()")

@@ -85,7 +85,7 @@ class Fitter:
             dtypes[spec.components[spec.sparse]] = spec.declared_dtype
         return self.fit({n: json_codec.as_tensor(n, v, dtypes[n]) for n, v in values.items()})
 
-    def fit(self, given: Mapping[str, Tensor], from_json: bool = False) -> tuple[Tensors, Form]:
+    def fit(self, given: Mapping[str, Tensor]) -> tuple[Tensors, Form]:
         given = self._assembled(self._named(given))
         lack_rows = (shaping.lacks_rows(t, self._specs[name]) for name, t in given.items())
         is_one_row = bool(given) and all(lack_rows)

@@ -1,16 +1,17 @@
-"""The kinds of value that a setting can take, and how each is read."""
+"""The kinds of value that settings take, and how each is parsed."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+_BYTES = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
 
 class Kind(NamedTuple):
-    """`parse` takes a flag's text or a TOML value, and raises ValueError if it is not `accepts`."""
-
-    metavar: str
-    accepts: str
-    parse: Callable[[Any], Any]
+    metavar: str  # Stands for the value in `--help`. Empty for a flag that takes none.
+    accepts: str  # Completes "it must be ...".
+    parse: Callable[[Any], Any]  # Takes a flag's text or a TOML value. Raises ValueError.
 
 
 def _require(condition: object) -> None:
@@ -39,7 +40,7 @@ def _scaled(value: object, units: Mapping[str, float]) -> float:
 
 
 def _seconds(value: object) -> float:
-    return _scaled(value, {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400})
+    return _scaled(value, _SECONDS)
 
 
 def duration(least: str, most: str, auto: bool = False) -> Kind:
@@ -54,17 +55,7 @@ def duration(least: str, most: str, auto: bool = False) -> Kind:
 
 
 def _size(value: object) -> int:
-    units = {
-        "": 1,
-        "b": 1,
-        "kb": 1e3,
-        "mb": 1e6,
-        "gb": 1e9,
-        "kib": 2**10,
-        "mib": 2**20,
-        "gib": 2**30,
-    }
-    size = int(_scaled(value, units))
+    size = int(_scaled(value, _BYTES))
     _require(size >= 1)
     return size
 

@@ -57,73 +57,80 @@ def _setting(
 
 @dataclass(frozen=True)
 class Settings:
-    """Durations are in seconds, sizes in bytes."""
+    """One model's settings, parsed. Durations are in seconds, and sizes in bytes."""
 
     max_batch_size: int = _setting(
         64,
         kinds.whole(1, 65536),
-        "Rows in one step, over all replicas. Higher gives more throughput and longer steps.",
+        "The most rows in one step, counted over all replicas. Higher gives more throughput, but "
+        "each step takes longer.",
     )
     batch_timeout: float | None = _setting(
         "auto",
         kinds.duration("0ms", "1h", auto=True),
-        "How long a request may wait for its batch to fill, from its arrival in Redis. auto waits "
-        "up to 2 ms, and only while more rows seem to be coming.",
+        "How long a request may wait for others to fill its batch, counted from its arrival in "
+        "Redis. auto waits up to 2 ms, and only while more rows seem to be coming.",
     )
     batching: str = _setting(
         "auto",
         kinds.choice("auto", "on", "off"),
-        "auto merges requests where a probe shows that safe; on skips the probe, on your word; "
-        "off never merges.",
+        "Whether requests may share a step. auto first tests that the model's rows do not affect "
+        "each other; on skips that test; off runs every request alone.",
     )
     concurrency: int = _setting(
         1,
         kinds.whole(1, 64),
-        "Steps at once on one loaded model. Each needs its own device memory.",
+        "How many steps may run at once on one loaded model. Each needs its own device memory.",
     )
     devices: tuple[str, ...] = _setting(
         "auto",
         kinds.DEVICES,
-        "One replica runs on each. auto is all GPUs, else the CPU; cpu:N are logical CPUs.",
+        "Where the model runs, with one replica on each device. auto is every GPU, or the CPU if "
+        "there is none. cpu:0,cpu:1 makes logical devices of one CPU, for testing.",
         per_process=True,
     )
     lease: float = _setting(
         "15s",
         kinds.duration("200ms", "1d"),
-        "How long a silent worker keeps its requests. Lower recovers sooner from a crash; too low "
-        "takes a pause for one. Give all of a model's workers the same.",
+        "How long a worker may be silent before others take over its requests. Lower recovers "
+        "sooner from a crash; too low mistakes a pause for one. Use the same on all of a model's "
+        "workers.",
     )
     max_attempts: int = _setting(
         3,
         kinds.whole(1, 100),
-        "Starts before a request fails as worker_lost. 1 never runs a request twice, but fails "
-        "whatever a dying worker had started.",
+        "How often a request may be started before it fails as worker_lost. With 1, no request "
+        "ever runs twice, but those that a dying worker had started fail.",
     )
     step_timeout: float = _setting(
         "5m",
         kinds.duration("100ms", "1d"),
-        "The worker exits if a step, or decoding, takes longer. Keep it above the slowest step.",
+        "The worker exits, as hung, if one step or decoding one request takes longer than this. "
+        "Keep it above your slowest step.",
     )
     grace: float = _setting(
         "25s",
         kinds.duration("0s", "1d"),
-        "Time to finish after SIGTERM. Keep it above one step, and below the platform's kill.",
+        "How long the worker may take to finish its requests after SIGTERM. Keep it above one "
+        "step, and below the time after which your platform kills the process.",
         per_process=True,
     )
     result_ttl: float = _setting(
         "1h",
         kinds.duration("1ms", "3650d"),
-        "How long a settled record stays, unless its request says. Unread results fill Redis.",
+        "How long Redis keeps a result, unless its request says otherwise. Results that nobody "
+        "reads use Redis's memory for this long.",
     )
     reload_interval: float = _setting(
-        "10s", kinds.duration("0s", "1d"), "How often to look for a new version. 0 never looks."
+        "10s", kinds.duration("0s", "1d"), "How often to look for a new version. 0 turns this off."
     )
     warm_up: bool = _setting(
         True,
         kinds.SWITCH,
-        "Run the model before the first claim. Without it, first requests are slow.",
+        "Run the model on sample inputs before taking requests. Without it, the first requests are "
+        "slow.",
     )
-    burst: bool = _setting(False, kinds.SWITCH, "Exit once no request is left.", per_process=True)
+    burst: bool = _setting(False, kinds.SWITCH, "Exit once the queue is empty.", per_process=True)
     metrics_port: int = _setting(
         0,
         kinds.whole(0, 65535),
@@ -137,27 +144,31 @@ class Settings:
         per_process=True,
     )
     log_format: str = _setting(
-        "text", kinds.choice("text", "json"), "Logs are one line an event.", per_process=True
+        "text",
+        kinds.choice("text", "json"),
+        "The log has one line for each event, as text or JSON.",
+        per_process=True,
     )
     max_request_bytes: int = _setting(
-        "64MiB", kinds.SIZE, "Larger inputs fail as invalid_input, without being decoded."
+        "64MiB", kinds.SIZE, "A request whose inputs are larger fails as invalid_input."
     )
     max_waiting_bytes: int = _setting(
         "128MiB",
         kinds.SIZE,
-        "The worker stops claiming while this much input waits for a step. It bounds memory, and "
-        "also the size of a batch.",
+        "The worker takes no more requests from Redis while this much data waits for a step. It "
+        "limits the worker's memory, and also the size of a batch.",
     )
     threads: int = _setting(
         0,
         kinds.whole(0, 1024),
-        "CPU threads inside one TensorFlow op. 0 is one for each core.",
+        "How many CPU threads one TensorFlow op may use. 0 is one for each core.",
         per_process=True,
     )
     onednn: str = _setting(
         "auto",
         kinds.choice("auto", "on", "off"),
-        "oneDNN's CPU kernels: much faster or much slower, by model. auto leaves it to TensorFlow.",
+        "Whether TensorFlow uses oneDNN's CPU kernels. They make some models much faster and "
+        "others much slower; tensorq tune measures it. auto is TensorFlow's default.",
         per_process=True,
     )
     xla: bool | None = _setting(
@@ -169,8 +180,9 @@ class Settings:
     batch_sizes: tuple[int, ...] | None = _setting(
         "",
         kinds.SIZES,
-        "Fill each replica's share up to the next of these row counts; the filler is dropped. "
-        "The default is the powers of 4 with xla on, the powers of 2 on a GPU, and else off.",
+        "Pad each replica's rows up to the next of these counts, so that the model sees few "
+        "shapes. The padding's outputs are dropped. By default: powers of 4 with xla on, powers of "
+        "2 on a GPU, and otherwise off.",
     )
     op_library: tuple[str, ...] = _setting(
         [],
@@ -184,8 +196,8 @@ class Settings:
     pad: dict[str, Any] = _setting(
         {},
         kinds.FILLS,
-        "Pad these inputs along axis 1, so that different lengths merge. It changes the answers "
-        "of a model that has no mask.",
+        "Pad these inputs along axis 1, so that requests of different lengths can share a step. "
+        "This changes the answers of a model that has no mask.",
         toml_only=True,
     )
     pad_multiple: int = _setting(
@@ -197,7 +209,7 @@ class Settings:
     mask: str = _setting(
         "",
         kinds.NAME,
-        "An input that is all ones when a request leaves it out.",
+        "The input that marks real positions. If a request leaves it out, it is all ones.",
         toml_only=True,
     )
     trim: tuple[str, ...] = _setting(
@@ -254,12 +266,12 @@ def parse_config(text: bytes, where: str) -> dict[str, Any]:
 def resolve(
     given: Mapping[str, Any], configs: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Settings]:
-    """Each model's settings: flags and variables, else its tensorq.toml, else the defaults."""
+    """Each model's settings, from `given` flags and variables, its own config and the defaults."""
     shared: dict[str, Any] = {}
     for config in configs.values():
         for key, value in config.items():
-            is_open = SETTINGS[key].per_process and key not in given
-            if is_open and shared.setdefault(key, value) != value:
+            is_from_file = SETTINGS[key].per_process and key not in given
+            if is_from_file and shared.setdefault(key, value) != value:
                 raise SettingError(
                     f"the models' {CONFIG_FILE} files disagree on {key}, which a worker has only "
                     f"once; pass {SETTINGS[key].flag}, or serve them from separate workers"

@@ -21,10 +21,13 @@ _ALMOST_A_NUMBER = re.compile(r"(v|version)?[-_ ]?[0-9]+(\.[0-9]+)*", re.IGNOREC
 
 
 class Candidate(NamedTuple):
+    """A version's folder, which may or may not load."""
+
     number: int  # 0 for a SavedModel that is not in a numbered folder.
     path: str
 
 
+# The path, size and change stamp of each of a version's files.
 Listing = frozenset[tuple[str, int, str]]
 
 
@@ -34,6 +37,8 @@ class LocalCopy(NamedTuple):
 
 
 class Source:
+    """A model's folder. Every failure to read it is a `LoadError`."""
+
     def __init__(self, argument: str) -> None:
         """`argument` is `[NAME=]PATH`."""
         name, equals, location = argument.partition("=")

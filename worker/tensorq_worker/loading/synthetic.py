@@ -8,7 +8,7 @@ from tensorq_broker.wire.signatures import Signature, TensorSpec
 from tensorq_broker.wire.tensors import DTYPES, Array, Sparse, Tensor, Tensors, from_components
 
 _WORDS = ["the", "a", "good", "bad", "red", "green", "cat", "dog", "one", "two", "yes", "no"]
-# The length of free axes, and the bound of integers: narrower until a model accepts them.
+# Pairs of a length for free axes and a bound for integers, tried until the model accepts one.
 _GUESSES = ((8, 100), (8, 10), (8, 2), (64, 100), (64, 2))
 _MAX_ITEMS = 2**22
 

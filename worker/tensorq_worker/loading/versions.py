@@ -34,6 +34,8 @@ def load_once(
 
 
 class VersionLoader:
+    """Loads one model's first version, and then whichever should replace it."""
+
     def __init__(self, source: Source, name: str, settings: Settings, load: Load) -> None:
         self._source = source
         self._name = name

@@ -7,7 +7,8 @@ from functools import partial
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.tensors import Tensors
 
-from ..admission.served import ServedSignature, Version
+from ..admission.served import Version
+from ..admission.served_signature import ServedSignature
 from ..model import compiling
 from ..model.probe import PROBE_ROWS
 from ..model.protocol import LoadError, ModelCall, StepError
@@ -15,7 +16,8 @@ from ..model.rows import bytes_per_row, count_rows, cut, fill_to, row_count
 from ..telemetry import log
 from . import synthetic
 
-# A step counts as a cliff if twice the rows take less than a third of its time, and it shows.
+# Some kernels are far slower on one or two rows than on more. Such a size is a cliff if it takes
+# this many times as long as twice the rows do, and this many seconds more.
 _CLIFF_FACTOR, _CLIFF_SECONDS = 3, 0.005
 
 

@@ -13,17 +13,23 @@ from .probe import PROBE_ROWS, Coupled, probe, shape_obstacle
 from .protocol import ModelCall, StepError
 from .rows import count_rows, cut, join
 
-_REAL_ROWS = 4
-_REAL_PROBES = (
-    3  # Real rows that agree this often are trusted, even if their outputs are all equal.
-)
+_REAL_ROWS = 4  # Different rows from real requests that a probe needs.
+# After this many probes have agreed, the rows are trusted even if their outputs were all equal.
+_REAL_PROBES = 3
 _MAX_SHAPES = 16
 
 
 class Verdict(NamedTuple):
+    """Whether a signature's requests may share a step, and why."""
+
     merges: bool
     reason: str
     is_final: bool = True
+
+    @property
+    def description(self) -> str:
+        outcome = "requests merge" if self.merges else "requests run alone"
+        return f"{outcome if self.is_final else 'undecided'}: {self.reason}"
 
 
 def by_rule(signature: Signature, batching: str, writes_state: bool) -> Verdict:

@@ -18,7 +18,7 @@ from tensorq_broker.errors import Malformed
 from tensorq_broker.wire import codec
 from tensorq_broker.wire.tensors import Tensors
 
-from ..admission.served import ServedSignature
+from ..admission.served_signature import ServedSignature
 from ..execution.step import merge, run_once
 from ..loading.versions import load_once
 from ..loading.warm_up import accepted_sample

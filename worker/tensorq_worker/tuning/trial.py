@@ -51,7 +51,7 @@ class Trial:
         """Returns its outputs for the sample, and whether requests merge."""
         order = {
             "path": subject.path,
-            "settings": {**subject.given, **self._engine, "batch_sizes": ()},
+            "settings": {**subject.given, **self._engine, "batch_sizes": None},
             "signature": subject.signature,
             "inputs": subject.inputs,
             "reference": reference,
