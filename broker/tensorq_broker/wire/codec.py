@@ -1,4 +1,4 @@
-"""Tensors to msgpack and back. Whatever the bytes, decoding gives tensors or `Malformed`."""
+"""Tensors to msgpack and back. Decoding any bytes returns tensors or raises `Malformed`."""
 
 import math
 import sys

@@ -18,7 +18,7 @@ _ENGINES: Sequence[dict[str, Any]] = ({}, {"onednn": "on"}, {"onednn": "off"}, {
 _MAX_ROWS = 512
 # A choice this close to the fastest counts as equal, so that noise does not pick an odd one.
 _CLOSE_ENOUGH = 0.93
-# Between two trials a shared machine's speed can drift this much.
+# A shared machine's speed can drift by this factor between trials, so closer rates are timed again.
 _DRIFT = 2
 _DUEL_ROUNDS = 7
 
@@ -85,7 +85,7 @@ class Search:
         return measures
 
     def _beats(self, challenger: Measure, holder: Measure) -> bool:
-        """A tie goes to the holder, which is the plainer."""
+        """A near tie goes to the holder, which is closer to the default settings."""
         ratio = challenger.rate / holder.rate
         if 1 / _DRIFT < ratio < _DRIFT:
             with suppress(LoadError, OutOfMemory):  # Two copies may not fit.
@@ -105,7 +105,10 @@ class Search:
 
 
 def choose(measures: Sequence[Measure], max_latency: float) -> Measure | None:
-    """Of one engine's, the plainest of the fastest. It must be in time at smaller sizes too."""
+    """The fastest of one engine's measures within `max_latency`, preferring low concurrency.
+
+    Smaller batches must be within it too, since a worker also runs those.
+    """
 
     def is_in_time(measure: Measure) -> bool:
         same = [each for each in measures if each.concurrency == measure.concurrency]

@@ -27,7 +27,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Subject:
-    """What is tuned."""
+    """The model to tune, with the user's settings and encoded sample inputs."""
 
     path: str
     given: Mapping[str, Any]
@@ -36,7 +36,7 @@ class Subject:
 
 
 class Trial:
-    """Its calls raise `OutOfMemory` or `LoadError`, after which it is of no more use."""
+    """A call may raise `OutOfMemory` or `LoadError`. The process has then ended."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -51,7 +51,7 @@ class ObjectCopy:
 
 
 class GraphCopy:
-    """A session, as in TensorFlow Serving: for TF1, pinned devices, and what the other rejects."""
+    """A session, as in TensorFlow Serving: for TF1, pinned devices, and what else fails to load."""
 
     def __init__(self, meta: MetaGraph, device: str, config: tf.compat.v1.ConfigProto) -> None:
         for node in meta.graph.all_nodes():

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorflow.python.framework import kernels, op_def_registry
+from .internals import definition_of, kernels_of
 
 # Ops that TensorFlow calls stateful, but that change nothing that outlives a step. Any other
-# stateful op is taken to write state: wrongly so costs speed, the reverse would cost answers.
+# stateful op counts as writing state: a mistake that way costs only speed, not right answers.
 _READ_ONLY = (
     *("ReadVariable", "VarHandle", "VarIsInitialized", "Variable", "ResourceGather"),
     *(
@@ -50,7 +50,7 @@ class Graph:
 
     def unknown_ops(self) -> list[str]:
         ops = {node.op for node in self.all_nodes()} - self._functions.keys()
-        return sorted(op for op in ops if op_def_registry.get(op) is None)
+        return sorted(op for op in ops if definition_of(op) is None)
 
     def needed_for(self, outputs: Iterable[str], inputs: Iterable[str]) -> list[Any]:
         """The nodes that run when `outputs` are fetched, those of called functions included."""
@@ -97,7 +97,7 @@ def node_name(tensor: str) -> str:
 
 
 def writes_state(nodes: Iterable[Any]) -> bool:
-    definitions = (op_def_registry.get(op) for op in {node.op for node in nodes})
+    definitions = (definition_of(op) for op in {node.op for node in nodes})
     return any(
         (op.is_stateful or any(argument.is_ref for argument in op.input_arg))
         and not op.name.startswith(_READ_ONLY)
@@ -110,13 +110,10 @@ def is_plain(nodes: Iterable[Any]) -> bool:
 
 
 def missing_kernel(nodes: Iterable[Any]) -> str | None:
-    """Why one of the nodes could never run here."""
+    """The reason that one of the nodes cannot run in this process, if there is one."""
     for op in sorted({node.op for node in nodes}):
         if op in _PYTHON_OPS:
             return f"its op {op} calls Python code, which a SavedModel does not hold"
-        if (
-            not op.startswith(_NEED_NO_KERNEL)
-            and not kernels.get_registered_kernels_for_op(op).kernel
-        ):
+        if not op.startswith(_NEED_NO_KERNEL) and not kernels_of(op).kernel:
             return f"this TensorFlow has no kernel for its op {op}"
     return None

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.saved_model import loader_impl
 
 from tensorq_broker.wire.signatures import Shape, Signature, TensorSpec
 from tensorq_broker.wire.tensors import DTYPES, Array
@@ -18,6 +17,7 @@ from .composites import RAGGED_SPEC, Regrouper
 from .custom_ops import missing_ops
 from .errors import summary
 from .graph import Graph, is_plain, missing_kernel, node_name, writes_state
+from .internals import SavedModelLoader
 from .ports import Argument, Port, as_shape
 
 _SMALL_GRAPH_BYTES = 2**17  # With its constants, but not its variables.
@@ -32,8 +32,8 @@ class Wiring:
     inputs: list[Port]
     outputs: list[Port]
     defaults: dict[str, Array]  # For the inputs that a request may leave out.
-    is_small: bool  # The whole model's graph is.
-    is_plain: bool  # Plain ops only, on float rows of one shape.
+    is_small: bool  # Whether the whole model's graph is small.
+    is_plain: bool  # Whether it has only ops that are safe in XLA, on float rows of one shape.
 
     @cached_property
     def input_dtypes(self) -> list[np.dtype[Any]]:
@@ -49,7 +49,7 @@ class MetaGraph:
         if not any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
             raise LoadError("it has no saved_model.pb")
         try:
-            self.loader = loader_impl.SavedModelLoader(str(path))
+            self.loader = SavedModelLoader(str(path))
         except Exception as error:
             raise LoadError(f"its saved_model.pb cannot be read: {summary(error)}") from None
         self.path = path

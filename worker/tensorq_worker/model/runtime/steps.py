@@ -12,12 +12,13 @@ from .copies import Copy
 from .devices import HOST, Devices
 from .metagraph import Wiring
 
-# From each replica's inputs, and with several replicas which of them are to run, to all outputs.
+# Takes each replica's inputs and, if there are several replicas, a flag for each that says whether
+# it is to run. Returns all of their outputs.
 Traced = Callable[[list[Array]], Sequence[tf.Tensor]]
 
 
 def trace(devices: Devices, copies: list[Copy], wiring: Wiring, xla: bool) -> Traced:
-    """One function for all shapes."""
+    """Trace the signature once, with its free axes left free, so that no request retraces it."""
     calls = [copy.bind(wiring) for copy in copies]
     if xla:
         calls = [tf.function(call, jit_compile=True, autograph=False) for call in calls]
