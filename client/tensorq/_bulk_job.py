@@ -29,7 +29,7 @@ class BulkStatus:
     rows_done: int  # Those in finished parts, with or without an error.
     rows_failed: int
     message: str  # Why the job failed, or the last trouble of one that is still running.
-    note: str = ""  # Which empty rows of a CSV file were passed over.
+    note: str = ""  # On a CSV file's empty rows, or its row of totals.
 
 
 class BulkJob:

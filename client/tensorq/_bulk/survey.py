@@ -38,6 +38,7 @@ class _Scanned(NamedTuple):
     pieces: list[Piece]
     types: dict[str, pa.DataType]  # Of the used columns that are in the file itself.
     empty_lines: Sequence[int]
+    ends_in_totals: bool
 
 
 def survey(order: Order, signature: Signature, listing: Listing) -> Survey:
@@ -75,7 +76,8 @@ def survey(order: Order, signature: Signature, listing: Listing) -> Survey:
         )
     manifest = Manifest([each.member for each in scanned], _carried(choice, types, listing))
     chunks = _chunks((piece for each in scanned for piece in each.pieces), max_rows)
-    return Survey(choice, manifest, chunks, is_new, _empty_rows_note(fs, scanned, listing))
+    notes = _empty_rows_note(fs, scanned, listing), _totals_note(fs, scanned)
+    return Survey(choice, manifest, chunks, is_new, "; ".join(filter(None, notes)))
 
 
 def hints_for(order: Order, signature: Signature, listing: Listing) -> Hints:
@@ -114,7 +116,7 @@ def _scan(file: Listed, reader: Reader, choice: Choice, max_rows: int) -> _Scann
     pieces, names = reader.pieces(max_rows), set(reader.names)
     member = Member(file.path, file.fingerprint, sum(each.rows for each in pieces), reader.dialect)
     types = {name: reader.type_of(name) for name in choice.used if name in names}
-    return _Scanned(member, pieces, types, reader.empty_lines)
+    return _Scanned(member, pieces, types, reader.empty_lines, reader.ends_in_totals)
 
 
 def _chunks(pieces: Iterable[Piece], max_rows: int) -> list[Chunk]:
@@ -178,6 +180,11 @@ def _empty_rows_note(fs: Any, scanned: list[_Scanned], listing: Listing) -> str:
         f"{count:,} empty row(s) were passed over, and have no row number: "
         f"line {_some(places, ', ')}; --count-empty-rows would count them"
     )
+
+
+def _totals_note(fs: Any, scanned: list[_Scanned]) -> str:
+    files = _some([location_of(fs, s.member.path) for s in scanned if s.ends_in_totals], ", ")
+    return files and f"the last row of {files} looks like totals, and is scored like any other"
 
 
 def _some(items: Sequence[str], separator: str) -> str:

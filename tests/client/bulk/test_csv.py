@@ -88,7 +88,7 @@ def test_text_keeps_its_quotes_commas_and_lines(serve, score, small_chunks):
         ("query\nshoes\ntext\nhat\n", {"header": True}, "shoes|text|hat"),
         ("My report\n\ntext\nhat\n", {"header": True}, "hat"),
         ("My report\ntext\nhat\n", {"header": True, "columns": ["text"]}, "hat"),
-        ('n,text\n1, red\n2,red\n3, "red"\n4," red"\n', {}, "red|red|red| red"),
+        ('n,text\n1, red\n2,red\n3, "red"\n4,red \n5," red "\n', {}, "red|red|red|red| red "),
         ('n\ttext\n1\t"Great" film\n2\t"a\n3\tb"\n', {}, '"Great" film|"a|b"'),
         ('n\ttext\n1\t"a\n2\tb\n3\tc"\n', {"quotes": False}, '"a|b|c"'),
         ('n\ttext\n1\t"a\n2\tb"\n', {"quotes": True}, "a\n2\tb"),
@@ -124,3 +124,14 @@ def test_empty_rows_are_reported_or_counted(serve, weigher, score, client, tmp_p
     assert "line 3, 6; --count-empty-rows" in note
     assert score("t.csv", count_empty_rows=True)["y"] == [21, None, 43, None]
     assert score("t.csv", count_empty_rows=True, missing=0)["y"] == [21, 0, 43, 0]
+
+
+def test_a_row_of_totals_is_mentioned(serve, score, client, tmp_path):
+    serve()
+    assert len(score("t.csv", "name,x\na,1\nb,2\nTotal,3\n")["y"]) == 3
+    assert "looks like totals" in client.attach_bulk(tmp_path / "out0").status().note
+
+
+def test_a_delimiter_may_end_each_line_of_a_file_with_no_header(serve, weigher, score):
+    serve(weigher)
+    assert score("t.csv", "1.5,2,\n3,0.25,\n")["y"] == [21.5, 5.5]

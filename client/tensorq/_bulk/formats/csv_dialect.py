@@ -43,7 +43,9 @@ def sniff(file: File, hints: Hints) -> Dialect:
         header = _by_content(sample, hints)
     if header is None:
         first = 0 if hints.header is False else _first_row(sample)
-        names = numbered(sample.width)
+        # A delimiter at the end of every line makes no column.
+        has_spare = sample.width > 1 and not any(each.cells[-1] for each in sample.records[first:])
+        names = numbered(sample.width - has_spare)
     else:
         first, names = header + 1, [cell.strip() for cell in sample.records[header].cells]
     dialect = sample.dialect
@@ -136,11 +138,11 @@ def _by_content(sample: _Sample, hints: Hints) -> int | None:
     first = _first_row(sample)
     if hints.header is not None or hints.needs_names:
         return None if hints.header is False else first
-    cells = [cell.strip() for cell in sample.records[first].cells if not is_null(cell)]
+    cells = [cell.strip() for cell in sample.records[first].cells if not _is_gap(cell)]
     below = [record.cells for record in sample.records[first + 1 :]]
     numeric = [is_number(cell) for cell in cells]
     if hints.reads_numbers and cells and not any(numeric):
-        if len(cells) > 1 or all(is_number(row[0]) or is_null(row[0]) for row in below[:1]):
+        if len(cells) > 1 or all(is_number(row[0]) or _is_gap(row[0]) for row in below[:1]):
             return first
     elif hints.reads_numbers and cells and all(numeric) and not _may_be_labels(cells, below):
         if first and sample.width == 2 and sample.dialect.delimiter == ",":
@@ -171,6 +173,10 @@ def _may_be_labels(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool
     return is_apart or (is_scale and not all(value.is_integer() for value in values))
 
 
+def _is_gap(cell: str) -> bool:
+    return is_null(cell) or cell.strip() in ("-", ".")
+
+
 def _is_year(number: float) -> bool:
     return 1800 <= number < 2200
 
@@ -190,7 +196,7 @@ def _first_row(sample: _Sample) -> int:
         return sum(bool(cell.strip()) for cell in record.cells)
 
     def is_value(cell: str) -> bool:
-        return is_number(cell) or (bool(cell.strip()) and is_null(cell))
+        return is_number(cell) or (bool(cell.strip()) and _is_gap(cell))
 
     width, usual = sample.width, Counter(map(filled, reversed(sample.records))).most_common(1)[0][0]
     for place, record in enumerate(sample.records):

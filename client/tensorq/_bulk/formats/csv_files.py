@@ -1,5 +1,6 @@
 """CSV and TSV."""
 
+import re
 from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import Any
@@ -16,10 +17,11 @@ from .reader import Block, Cursor, Fed, File, Hints, Known, Piece, Reader, piece
 from .text import read_lines
 
 _FORMAT_1_FIELDS = ("delimiter", "decimal", "names", "data_offset")
+_is_total = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I).fullmatch
 
 
 class _Spaced(Exception):
-    """A cell begins with a space, so the file must be read with `skips_spaces`."""
+    """A cell begins or ends with a space, so the file must be read with `skips_spaces`."""
 
 
 class CsvReader(Reader):
@@ -99,16 +101,19 @@ class CsvReader(Reader):
         above = takewhile(lambda line: line.start < dialect.data_offset, read_lines(self._file, 0))
         number = sum(1 for _ in above) + 1
         minds_spaces = self._hints.reads_text and not dialect.skips_spaces
+        last = None
         for record in records(self._file, dialect.data_offset, dialect):
             if len(record.lines) > 1 and self._hints.quotes is None:
                 self._check_line_breaks(record, number)
-            if minds_spaces and any(cell.startswith(" ") for cell in record.cells):
+            if minds_spaces and any(cell != cell.strip(" ") for cell in record.cells):
                 raise _Spaced
             if self._is_row(record):
+                last = record
                 yield record
             elif self._has_cells(record):
                 empty_lines.append(number)
             number += len(record.lines)
+        self.ends_in_totals = bool(last and last.cells[1:] and _is_total(last.cells[0].strip()))
 
     def _check_line_breaks(self, record: Record, number: int) -> None:
         """Two stray quotes join the rows between them, and each line then looks like a row."""

@@ -68,4 +68,13 @@ def records(file: File, offset: int, dialect: Dialect) -> Iterator[Record]:
                 f"in the record at byte {line.start:,}, {brief(line.text, 40)}, {cause}; "
                 "if its quotes are plain text, pass --no-quotes"
             ) from None
+        if dialect.skips_spaces and any(cell.endswith(" ") for cell in cells):
+            cells = _without_end_spaces(cells, spanned)
         yield Record(cells, spanned, line.start, spanned[-1].end)
+
+
+def _without_end_spaces(cells: list[str], lines: list[Line]) -> list[str]:
+    """A quoted cell keeps its spaces."""
+    text = "".join(line.text for line in lines)
+    quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells)
+    return [c if q in text else c.rstrip(" ") for c, q in zip(cells, quoted, strict=True)]

@@ -17,7 +17,7 @@ from .reader import Fed
 
 # How R, spreadsheets and databases write a missing value. "nan" is a number.
 _NULLS = {text.lower() for text in pyarrow.csv.ConvertOptions().null_values} - {"nan", "-nan"}
-_NULLS |= {"none", "<na>", "\\n", "?", "-", "."}
+_NULLS |= {"none", "<na>", "\\n", "?"}
 _NUMBER = re.compile(
     r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)|true|false", re.I
 )

@@ -61,6 +61,7 @@ class Reader:
     names: Sequence[str]  # Every column that can be asked for.
     in_order: Sequence[str]  # Those that feed a model's only input, unless others are named.
     empty_lines: Sequence[int] = ()  # Where `pieces` passed over an empty row.
+    ends_in_totals = False  # Whether `pieces` found a last row that is labelled as a total.
 
     def __init__(self, file: File, known: Known, ending: str) -> None:
         self._file = file
