@@ -71,7 +71,7 @@ def _from_json(document: object, signature: Signature | None) -> Tensors:
     if isinstance(document, list) and document and isinstance(document[0], dict):
         document = _columns(document)
     values = json_codec.by_name(document)
-    dtypes = {name: spec.dtype for name, spec in specs.items()}
+    dtypes = {name: spec.declared_dtype for name, spec in specs.items()}
     only = next(iter(dtypes.values())) if len(dtypes) == 1 else None
     return {n: json_codec.as_tensor(n, value, dtypes.get(n, only)) for n, value in values.items()}
 

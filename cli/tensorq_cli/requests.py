@@ -12,7 +12,7 @@ from tensorq import UnknownRequest
 from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.wire import codec, json_codec
 from tensorq_broker.wire.signatures import choose, format_shape
-from tensorq_broker.wire.tensors import BARE, DTYPE_NAMES, Ragged, Tensor
+from tensorq_broker.wire.tensors import BARE, DTYPE_NAMES, Tensor, values_of
 from tensorq_worker.config.settings import parse_duration
 
 from .input_files import check_file, needs_signature, read_inputs, signature_named_in
@@ -107,7 +107,7 @@ def show(
 
 
 def _summary(tensor: Tensor) -> dict[str, Any]:
-    values = (tensor.values if isinstance(tensor, Ragged) else tensor).ravel()
+    values = values_of(tensor).ravel()
     summary: dict[str, Any] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape}
     if values.dtype.kind in "iuf":
         finite = values[np.isfinite(values)].astype(float)

@@ -13,7 +13,7 @@ from tensorq_broker.queue.entries import arrival_ms
 from tensorq_broker.queue.records import Record
 from tensorq_broker.wire import json_codec
 from tensorq_broker.wire.signatures import format_shape
-from tensorq_broker.wire.tensors import Array, Ragged, Tensor, Tensors
+from tensorq_broker.wire.tensors import Array, Ragged, Sparse, Tensor, Tensors
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,11 @@ class Result(Mapping[str, Any]):
 
 
 def _cells(tensor: Tensor, is_one_row: bool) -> Array | list[Any]:
+    if isinstance(tensor, Sparse):
+        raise TypeError("a sparse output has no form as a column; leave it out with outputs=")
     if isinstance(tensor, Ragged):
-        rows = np.split(_decoded(tensor.values), tensor.row_splits[1:])[:-1]
+        parts = (tensor[place] for place in range(len(tensor)))
+        rows = [_decoded(row) if isinstance(row, np.ndarray) else row.tolist() for row in parts]
         return [rows] if is_one_row else rows
     array = _decoded(tensor)[None] if is_one_row else _decoded(tensor)
     return array.reshape(-1) if all(size == 1 for size in array.shape[1:]) else list(array)

@@ -116,7 +116,7 @@ def test_a_frame_or_series_that_has_the_inputs_shape_is_that_array():
 def test_a_table_without_rows_and_one_without_the_columns():
     assert fed(FRAME[:0], **PEOPLE)["city"].shape == (0, 1)
     with pytest.raises(Malformed, match=r"no column 'a'; its columns are \['c'\]"):
-        fed(pd.DataFrame({"c": [1]}), a=spec(None, 1), b=spec(None, 1))
+        inputs_of(pd.DataFrame({"c": [1]}), Signature(dict.fromkeys("ab", spec(None, 1)), {}, ()))
 
 
 def test_arrays_dicts_and_lists_are_not_tables():

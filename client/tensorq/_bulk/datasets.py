@@ -47,7 +47,9 @@ class Dataset(ExitStack):
         self._starts = list(accumulate((member.rows for member in self._members), initial=0))
         self._open: tuple[Member, Reader] | None = None
         specs = plan.signature.inputs
-        pairs = {(each, specs[n].dtype) for n, names in plan.columns.items() for each in names}
+        pairs = {
+            (each, specs[n].declared_dtype) for n, names in plan.columns.items() for each in names
+        }
         self._missing = {pair: missing_value(plan, *pair) for pair in pairs}
         self._fed = {pair: Fed(*pair, self._missing[pair] is not None) for pair in sorted(pairs)}
 

@@ -94,8 +94,8 @@ class Order:
         if is_by_order and not features:
             raise Malformed("it has no column but the key")
         feeds = choose_feeds(specs, names, features, mapped)
-        if (optional := getattr(signature, "optional", None)) is not None:
-            for name in sorted(specs.keys() - feeds.keys() - {*optional}):
+        if signature.optional is not None:
+            for name in sorted(specs.keys() - feeds.keys() - {*signature.optional}):
                 raise Malformed(
                     f"it has no column {brief(name)}; its columns are {brief([*names], 300)}; "
                     f"to feed that input from another column, pass --map {name}=COLUMN"

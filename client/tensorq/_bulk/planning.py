@@ -126,7 +126,7 @@ def _version(session: Session, order: Order) -> int | None:
     _signature(session, order, order.version)
     if str(order.version).isdigit():
         return int(order.version)
-    raise Malformed("labels")
+    raise Malformed(f"the workers do not say which version is {brief(order.version)}")
 
 
 def _signature(session: Session, order: Order, version: int | str | None) -> tuple[str, Signature]:
@@ -146,8 +146,9 @@ def _signature(session: Session, order: Order, version: int | str | None) -> tup
         raise Malformed(f"there is no output {brief(each)}; the model has {[*signature.outputs]}")
     outputs = {each: signature.outputs[each] for each in wanted or signature.outputs}
     for each, spec in outputs.items():
-        if spec.dtype.startswith("complex"):
-            raise Malformed(f"Parquet cannot hold the complex output {each!r}; pass --outputs")
+        if spec.dtype.startswith("complex") or spec.sparse:
+            kind = "sparse" if spec.sparse else "complex"
+            raise Malformed(f"Parquet cannot hold the {kind} output {each!r}; pass --outputs")
     return name, replace(signature, outputs=outputs)
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.signatures import TensorSpec
-from tensorq_broker.wire.tensors import DTYPES, Array, Ragged, Tensor
+from tensorq_broker.wire.tensors import DTYPES, Array, Ragged
 
 from .._tables.feeding import has_rows_axis, row_shape, row_size
 from .datasets import Loaded
@@ -74,7 +74,7 @@ def _arrow_type(spec: TensorSpec, flat: bool) -> pa.DataType:
     return kind
 
 
-def _column(tensor: Tensor, rows: int, spec: TensorSpec, flat: bool) -> pa.Array:
+def _column(tensor: Array | Ragged, rows: int, spec: TensorSpec, flat: bool) -> pa.Array:
     if isinstance(tensor, np.ndarray):
         if spec.shape is None:
             tensor = tensor.reshape(rows, tensor.size // rows)

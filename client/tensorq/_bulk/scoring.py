@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.signatures import Signature
-from tensorq_broker.wire.tensors import DTYPES, Array, Tensor
+from tensorq_broker.wire.tensors import DTYPES, Array, Tensor, size_of
 
 from .._connection.session import Session
 from .._connection.window import Window
@@ -88,7 +86,7 @@ class Scorer:
             name in row.inputs and row_size(spec) in (None, row.inputs[name].size)
             for name, spec in signature.inputs.items()
         )
-        if is_plain or len(groups) > 1 or getattr(signature, "optional", None) is not None:
+        if is_plain or len(groups) > 1 or signature.optional is not None:
             return None
         if not self._session.status(self._plan.model).workers:
             return None
@@ -131,8 +129,7 @@ class Scorer:
 
 
 def _size(tensors: Iterable[Tensor]) -> int:
-    arrays = (each if isinstance(each, np.ndarray) else each.values for each in tensors)
-    return sum(sum(map(len, a.flat)) if a.dtype.hasobject else a.nbytes for a in arrays)
+    return sum(map(size_of, tensors))
 
 
 def _request_rows(batch_rows: int, row_bytes: int) -> int:

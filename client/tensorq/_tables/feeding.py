@@ -62,7 +62,7 @@ def gather(
 
     converted = {}
     for name, columns in feeds.items():
-        dtype, width = specs[name].dtype, len(columns) == 1 and row_size(specs[name])
+        dtype, width = specs[name].declared_dtype, len(columns) == 1 and row_size(specs[name])
         converted[name] = [
             convert(each, read(each, dtype), dtype, missing(each, dtype), width or 1, drop)
             for each in columns
@@ -109,7 +109,7 @@ def _shaped(name: str, parts: list[Array], signature: Signature) -> Array:
         return array.reshape(rows, *(size or 0 for size in wanted))
     if not given and wanted == (None,):
         return array[:, None]
-    fitted, padded = given, getattr(signature, "padded", None)
+    fitted, padded = given, signature.padded
     # The workers may pad a row along its first axis. An earlier release does not say if they do.
     if given and wanted and (padded is None or name in padded):
         fitted = (max(given[0], wanted[0] or 0), *given[1:])

@@ -153,11 +153,11 @@ def _as_one_array(
     shape = (len(table),) if is_series else (len(table), len(columns))
     specs = list(signature.inputs.values())
     if len(specs) != 1:
-        # The workers may fill the other inputs in, as they do a mask.
+        # It may be meant for the one input that is needed, if the workers fill in a mask.
         names = [name for name, _ in columns]
         is_named = any(matching(name, names) for name in signature.inputs)
-        if not is_named and any(
-            len(spec.shape or ()) > 1 and spec.shape != (None, 1) for spec in specs
+        if not is_named and (
+            signature.optional is None or len(signature.optional) + 1 == len(specs)
         ):
             with suppress(Malformed):
                 return as_tensors(table)
@@ -168,7 +168,7 @@ def _as_one_array(
     with suppress(Malformed):
         for name, series in columns:
             missing = _nan_for_floats(name, spec.dtype)
-            part = convert(name, _column(series), spec.dtype, missing, 1, _refuse)
+            part = convert(name, _column(series), spec.declared_dtype, missing, 1, _refuse)
             if isinstance(part, list) or part.ndim > 1:
                 return None
             parts.append(part)

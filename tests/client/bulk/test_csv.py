@@ -135,3 +135,9 @@ def test_a_row_of_totals_is_mentioned(serve, score, client, tmp_path):
 def test_a_delimiter_may_end_each_line_of_a_file_with_no_header(serve, weigher, score):
     serve(weigher)
     assert score("t.csv", "1.5,2,\n3,0.25,\n")["y"] == [21.5, 5.5]
+
+
+def test_a_title_over_a_lone_column_is_not_taken_for_its_header(echo, score):
+    with pytest.raises(tensorq.InvalidInput, match=r"'Report', or 'query'.*--columns"):
+        score("t.csv", "Report\n\nquery\nshoes\n", header=True)
+    assert score("t.csv", columns=["query"], header=True)["y"] == [b"shoes"]

@@ -136,6 +136,13 @@ def _past_titles(sample: _Sample, named: int, hints: Hints) -> int:
 def _by_content(sample: _Sample, hints: Hints) -> int | None:
     """The header's place, or `None` if there is none, when no names show it."""
     first = _first_row(sample)
+    if hints.header and sample.width == 1 and _is_set_apart(sample, first):
+        following = sample.records[first + 1].cells[0]
+        if not (is_number(following) or _is_gap(following)) or not hints.reads_numbers:
+            raise Malformed(
+                f"its header may be {brief(sample.records[first].cells[0])}, or {brief(following)} "
+                "after the blank line; pass --columns with the right one"
+            )
     if hints.header is not None or hints.needs_names:
         return None if hints.header is False else first
     cells = [cell.strip() for cell in sample.records[first].cells if not _is_gap(cell)]
@@ -152,6 +159,12 @@ def _by_content(sample: _Sample, hints: Hints) -> int | None:
         f"it does not show whether {brief(sample.records[first].cells)} is a header; "
         "pass --columns, --header or --no-header"
     )
+
+
+def _is_set_apart(sample: _Sample, place: int) -> bool:
+    """Whether a blank line follows this record, as it does a title, and none follows the next."""
+    gaps = [above.end < below.start for above, below in pairwise(sample.records[place : place + 3])]
+    return gaps == [True, False]
 
 
 def _may_be_labels(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
