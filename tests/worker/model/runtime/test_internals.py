@@ -6,8 +6,8 @@ from tests.support.servers import ROOT
 def test_ops_and_their_kernels_can_be_looked_up(tf):
     from tensorq_worker.model.runtime.internals import definition_of, kernels_of
 
-    assert (definition_of("AssignVariableOp").is_stateful, definition_of("None")) == (True, None)
-    assert (bool(kernels_of("Relu").kernel), bool(kernels_of("None").kernel)) == (True, False)
+    assert (definition_of("AssignVariableOp").is_stateful, definition_of("Nope")) == (True, None)
+    assert (bool(kernels_of("Relu").kernel), bool(kernels_of("Nope").kernel)) == (True, False)
 
 
 def test_the_graph_loader_loads_the_graph_as_we_have_edited_it(tf, export):
