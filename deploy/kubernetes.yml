@@ -1,7 +1,8 @@
 # A GPU worker for the model `mnist`, scaled from zero by KEDA. Set the image, the model's URL, and
 # its name in the two stream keys. It expects a secret:
 #   kubectl create secret generic tensorq --from-literal=url=redis://:PASSWORD@redis:6379 \
-#     --from-literal=address=redis:6379 --from-literal=password=PASSWORD
+#     --from-literal=address=redis.NAMESPACE.svc.cluster.local:6379 --from-literal=password=PASSWORD
+# KEDA runs in a namespace of its own, so `address` must be Redis's full name.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
