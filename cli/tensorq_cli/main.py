@@ -12,10 +12,10 @@ from tensorq_broker.errors import Malformed, Refused, Unavailable, printable
 from tensorq_worker.config.settings import SettingError
 from tensorq_worker.model.protocol import LoadError
 
-from . import bulk, models, requests, serving, status, tuning, upkeep
+from . import bulk, gateway, models, requests, serving, status, tuning, upkeep
 
 _EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingError, OSError)
-_EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker`"}
+_EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker` or `gateway`"}
 _EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`", "tomlkit": "`worker`"}
 _EXTRAS |= {"clevercsv": "`bulk`", "google_crc32c": "`bulk`"}
 _EXTRAS |= dict.fromkeys(["aiohttp", "grpc", "uvloop", "google"], "`gateway`")
@@ -35,6 +35,7 @@ def _group(help: str) -> typer.Typer:
 app = _group("Batch inference for TensorFlow SavedModels, on Redis streams.")
 app.command()(serving.worker)
 app.command()(serving.dev)
+app.command()(gateway.gateway)
 app.command()(requests.predict)
 app.command()(models.check)
 app.command()(tuning.tune)

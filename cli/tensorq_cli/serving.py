@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +12,7 @@ from tensorq_broker.queue.keys import DEFAULT_NAMESPACE
 from tensorq_broker.transport.local_server import local_server
 from tensorq_worker.config.settings import SettingError
 
+from .gateway import gateway_beside
 from .options import Connection, Namespace, with_connection, with_settings
 
 _Paths = Annotated[
@@ -34,6 +36,9 @@ def dev(
     paths: _Paths = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6379,
     namespace: Namespace = DEFAULT_NAMESPACE,
+    gateway: Annotated[
+        bool, typer.Option("--gateway", help="Also serve HTTP on port 8501, and gRPC on 8500.")
+    ] = False,
     *,
     given: dict[str, Any],
 ) -> None:
@@ -42,7 +47,9 @@ def dev(
     with local_server(port) as server:
         kind = server.program or "no redis-server or valkey-server is on PATH, so fakeredis"
         print(f"{kind} listens at {server.url}; it keeps nothing once stopped", file=sys.stderr)
-        raise typer.Exit(_serve(paths, given, Connection(server.url, namespace, tls_verify=True)))
+        connection = Connection(server.url, namespace, tls_verify=True)
+        with gateway_beside(connection) if gateway else nullcontext():
+            raise typer.Exit(_serve(paths, given, connection))
 
 
 def _or_from_variable(paths: list[str] | None) -> list[str]:

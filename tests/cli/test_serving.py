@@ -157,7 +157,7 @@ def test_the_procfile_scales_up_and_down_under_load(tf, tmp_path, server, namesp
 
         until(more, 150)
 
-    with Process.module(*honcho, env=env) as first:
+    with Process.module(*honcho, "worker", "bulk", env=env) as first:
         try:
             load_until(lambda: first.log.count(" ready ") == 2)
             with Process.module(*honcho, "-c", "worker=3", "worker", env=env) as more:

@@ -1,0 +1,93 @@
+"""Requests that outlive their connection. Redis holds them, so any gateway can answer for one."""
+
+import asyncio
+import math
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qs
+
+import tensorq
+from tensorq import AsyncHandle
+
+from ..calls.models import Models, in_time
+from ..codecs import json_values
+from ..codecs.tf_serving import predict_json
+from ..errors import BadRequest, Conflict, quoted
+from .routes import JSON, Reply, Request, Route, reply
+from .tf_serving import MODEL, read_body, target_of
+
+_REQUEST = r"/v1/models/(?P<model>[^/]+)/requests/(?P<id>[^/]+)"
+_ERRORS: dict[type[Exception], str] = {
+    tensorq.InvalidInput: "invalid_input",
+    tensorq.Expired: "expired",
+    tensorq.WorkerLost: "worker_lost",
+    tensorq.RequestFailed: "model_error",
+}
+
+
+class Durable:
+    def __init__(self, models: Models, stopping: asyncio.Event) -> None:
+        self._models = models
+        self._stopping = stopping
+        self.routes = [
+            Route("POST", MODEL + "/requests", self._submit),
+            Route("GET", _REQUEST, self._fetch),
+            Route("DELETE", _REQUEST, self._cancel),
+        ]
+
+    async def _submit(self, request: Request) -> Reply:
+        body = await read_body(self._models, request)
+        key = request.headers.get("Idempotency-Key")
+        id = key and key.strip(
+            '"'
+        )  # The header's specification has quotes; most callers have none.
+        handle = await self._models.submit(target_of(request), body.inputs, body.signature, id)
+        location = {"Location": f"/v1/models/{handle.model}/requests/{handle.id}"}
+        return Reply(json_values.dump({"id": handle.id}), 202, JSON | location)
+
+    async def _fetch(self, request: Request) -> Reply:
+        seconds = min(_wait_of(request.query), request.call.timeout)
+        handle = await self._models.attach(request.call, **request.path)
+        if seconds:
+            await self._wait(handle, seconds)
+        return reply({"id": handle.id, **await _outcome(handle, request.call.timeout)})
+
+    async def _cancel(self, request: Request) -> Reply:
+        handle = await self._models.attach(request.call, **request.path)
+        if not await in_time(handle.cancel()):
+            state = await in_time(handle.state())
+            raise Conflict(f"request {handle.id} has been started, and is {state}")
+        return reply({"id": handle.id, "state": "cancelled"})
+
+    async def _wait(self, handle: AsyncHandle, seconds: float) -> None:
+        """Until it is settled. A gateway that stops ends the wait, and the caller asks another."""
+
+        async def settled() -> None:
+            with suppress(tensorq.TensorqError):  # `_outcome` meets it again.
+                await handle.result()
+
+        waits = [asyncio.create_task(settled()), asyncio.create_task(self._stopping.wait())]
+        try:
+            await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+
+async def _outcome(handle: AsyncHandle, timeout: float) -> dict[str, Any]:
+    state = await in_time(handle.state())
+    if state not in ("done", "failed"):
+        return {"state": state}
+    try:
+        return {"state": state, "outputs": predict_json.by_name(await handle.result(timeout))}
+    except tensorq.RequestFailed as failure:
+        error = next(code for kind, code in _ERRORS.items() if isinstance(failure, kind))
+        return {"state": state, "error": error, "message": str(failure)}
+
+
+def _wait_of(query: str) -> float:
+    text = parse_qs(query).get("wait", ["0"])[-1]
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise BadRequest(f"wait is {quoted(text)}; use a number of seconds, such as 30")

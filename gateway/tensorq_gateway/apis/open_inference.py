@@ -1,0 +1,136 @@
+"""The Open Inference Protocol, over HTTP and gRPC. Its health routes are in `operations`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tensorq import Result, UnknownModel, UnknownVersion
+
+from ..calls.admission import Call
+from ..calls.models import Models, Target, choose, live_versions
+from ..codecs.open_inference import infer_json, infer_protos, metadata
+from ..codecs.open_inference.infer import Inference
+from .routes import Method, Reply, Request, Route, reply
+
+_MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+_NOT_READY = 400  # The protocol says false with a status from 400 to 499.
+_is_number = re.compile(r"[0-9]{1,18}").fullmatch
+
+
+class Http:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self.routes = [
+            Route("POST", _MODEL + "/infer", self._infer),
+            Route("GET", _MODEL + "/ready", self._model_ready),
+            Route("GET", _MODEL + "/config", self._config),
+            Route("GET", _MODEL, self._metadata),
+            Route("GET", "/v2/?", self._server),
+        ]
+
+    async def _infer(self, request: Request) -> Reply:
+        call, target = request.call, _target(**request.path)
+        length = request.headers.get(infer_json.LENGTH_HEADER)
+        inference, binary = infer_json.read(request.body, length, call.reserve)
+        fields, result = await _infer(self._models, call, target, inference)
+        head, raws = infer_json.write(fields, result, binary)
+        if not raws:
+            return Reply(head)
+        headers = {
+            "Content-Type": "application/octet-stream",
+            infer_json.LENGTH_HEADER: str(len(head)),
+        }
+        return Reply(b"".join([head, *raws]), 200, headers)
+
+    async def _model_ready(self, request: Request) -> Reply:
+        target = _target(**request.path)
+        is_ready = await _has_worker(self._models, request.call, target)
+        return reply({"name": target.model, "ready": is_ready}, 200 if is_ready else _NOT_READY)
+
+    async def _config(self, request: Request) -> Reply:
+        return reply(await _config(self._models, request.call, _target(**request.path)))
+
+    async def _metadata(self, request: Request) -> Reply:
+        return reply(await _metadata(self._models, request.call, _target(**request.path)))
+
+    async def _server(self, _: Request) -> Reply:
+        return reply(metadata.SERVER)
+
+
+class Grpc:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        service = "inference.GRPCInferenceService"
+        self.methods = [
+            Method(f"{service}/ModelInfer", self._infer),
+            Method(f"{service}/ModelReady", self._model_ready),
+            Method(f"{service}/ModelConfig", self._config),
+            Method(f"{service}/ModelMetadata", self._metadata),
+            Method(f"{service}/ServerMetadata", self._server),
+            Method(f"{service}/ServerLive", self._live, is_health=True),
+            Method(f"{service}/ServerReady", self._ready, is_health=True),
+        ]
+
+    async def _infer(self, call: Call, request: Any) -> Mapping[str, Any]:
+        target = _target(request.model_name, request.model_version)
+        inference = infer_protos.read(request, call.reserve)
+        fields, result = await _infer(self._models, call, target, inference)
+        return fields | infer_protos.write(result)
+
+    async def _model_ready(self, call: Call, request: Any) -> Mapping[str, Any]:
+        target = _target(request.name, request.version)
+        try:
+            return {"ready": await _has_worker(self._models, call, target)}
+        except (UnknownModel, UnknownVersion):
+            return {"ready": False}
+
+    async def _config(self, call: Call, request: Any) -> Mapping[str, Any]:
+        return {"config": await _config(self._models, call, _target(request.name, request.version))}
+
+    async def _metadata(self, call: Call, request: Any) -> Mapping[str, Any]:
+        return await _metadata(self._models, call, _target(request.name, request.version))
+
+    async def _server(self, *_: object) -> Mapping[str, Any]:
+        return metadata.SERVER
+
+    async def _live(self, *_: object) -> Mapping[str, Any]:
+        return {"live": True}
+
+    async def _ready(self, *_: object) -> Mapping[str, Any]:
+        return {"ready": await self._models.is_ready()}
+
+
+def _target(model: str, version: str | None) -> Target:
+    return Target(model, int(version) if version and _is_number(version) else version or None)
+
+
+async def _infer(
+    models: Models, call: Call, target: Target, inference: Inference
+) -> tuple[dict[str, str], Result]:
+    """The reply's first fields, and its outputs."""
+    await models.signatures(call, target)
+    if inference.timeout:
+        call.timeout = inference.timeout
+    result = await models.predict(
+        call, target, inference.inputs, inference.signature, inference.outputs
+    )
+    fields = {"model_name": target.model, "model_version": str(result.info.version)}
+    return fields | {"id": inference.id} if inference.id else fields, result
+
+
+async def _has_worker(models: Models, call: Call, target: Target) -> bool:
+    status = await models.status(call, target)
+    return bool(status.workers if target.version is None else live_versions(status, target.version))
+
+
+async def _metadata(models: Models, call: Call, target: Target) -> dict[str, Any]:
+    _, signature = choose(await models.signatures(call, target), None)
+    versions = live_versions(await models.status(call, target), target.version)
+    return metadata.model(target.model, signature, versions)
+
+
+async def _config(models: Models, call: Call, target: Target) -> dict[str, Any]:
+    _, signature = choose(await models.signatures(call, target), None)
+    workers = (await models.status(call, target)).workers
+    max_batch_size = max((worker.max_batch_size for worker in workers), default=1)
+    return metadata.config(target.model, signature, max_batch_size)

@@ -1,0 +1,209 @@
+"""TensorFlow Serving's REST and gRPC APIs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from google.protobuf import json_format
+
+from tensorq import TensorSpec
+
+from ..calls.admission import Call
+from ..calls.models import Models, Target, all_of, choose, live_versions
+from ..codecs import json_values, protos
+from ..codecs.arrays import Array, Tensors
+from ..codecs.tf_serving import examples, metadata, predict_json, shapes, tensor_protos
+from ..errors import BadRequest, quoted
+from .routes import Method, Reply, Request, Route, reply
+
+MODEL = (
+    r"/v1/models/(?P<model>[^/]+?)"
+    r"(?:/versions/(?P<number>[0-9]{1,18})|/labels/(?P<label>[^/]+?))?"
+)
+
+_SIGNATURES = "tensorflow.serving.SignatureDefMap"
+_METHODS: dict[str, examples.Method] = {
+    metadata.METHOD_PREFIX + "classify": "classify",
+    metadata.METHOD_PREFIX + "regress": "regress",
+}
+
+
+def target_of(request: Request) -> Target:
+    path = request.path
+    return Target(path["model"], int(path["number"]) if path["number"] else path["label"])
+
+
+class Body(NamedTuple):
+    """The body of `:predict`."""
+
+    signature: str | None
+    specs: Mapping[str, TensorSpec]
+    inputs: Tensors
+    has_rows: bool
+    added_axes: int
+
+
+async def read_body(models: Models, request: Request) -> Body:
+    call, target = request.call, target_of(request)
+    # Parsed JSON is several times the size of its text, so none is held during a wait.
+    signatures = await models.signatures(call, target)
+    document = json_values.parse(request.body, call.reserve)
+    wanted = json_values.optional(str, document, "signature_name") or None
+    _, signature = choose(signatures, wanted)
+    inputs = predict_json.read_inputs(document, signature, call.reserve)
+    inputs, added = shapes.add_axes(inputs, signature.inputs)
+    return Body(wanted, signature.inputs, inputs, predict_json.has_rows(document), added)
+
+
+class Rest:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self.routes = [
+            Route("POST", MODEL + ":predict", self._predict),
+            Route("POST", MODEL + ":(?P<method>classify|regress)", self._score),
+            Route("GET", MODEL + "/metadata", self._metadata),
+            Route("GET", MODEL, self._status),
+        ]
+
+    async def _predict(self, request: Request) -> Reply:
+        call, target, models = request.call, target_of(request), self._models
+        body = await read_body(models, request)
+        if body.has_rows and len(rows := shapes.split_rows(body.inputs, body.specs)) > 1:
+            results = await all_of(models.predict(call, target, r, body.signature) for r in rows)
+            outputs = shapes.join_rows(results)
+        else:
+            outputs = await models.predict(call, target, body.inputs, body.signature)
+        write = predict_json.write_rows if body.has_rows else predict_json.write_columns
+        return reply(write(shapes.drop_axes(outputs, body.added_axes)))
+
+    async def _score(self, request: Request) -> Reply:
+        call = request.call
+        document = json_values.parse(request.body, call.reserve)
+        wanted = json_values.optional(str, document, "signature_name") or None
+        records = examples.from_json(document, call.reserve)
+        del document  # It is several times the size of the records, and the wait may be long.
+        method, target = request.path["method"], target_of(request)
+        _, results = await _score(self._models, call, target, wanted, method, records)
+        return reply({"results": results})
+
+    async def _metadata(self, request: Request) -> Reply:
+        spec, signatures = await _describe(self._models, request.call, target_of(request))
+        spec = {**spec, "signature_name": "", "version": str(spec["version"]["value"])}
+        return reply({"model_spec": spec, "metadata": {"signature_def": signatures}})
+
+    async def _status(self, request: Request) -> Reply:
+        return reply(await _status(self._models, request.call, target_of(request)))
+
+
+class Grpc:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        service = "tensorflow.serving.PredictionService"
+        self.methods = [
+            Method(f"{service}/Predict", self._predict),
+            Method(f"{service}/Classify", self._classify),
+            Method(f"{service}/Regress", self._regress),
+            Method(f"{service}/MultiInference", self._multi_inference),
+            Method(f"{service}/GetModelMetadata", self._metadata),
+            Method("tensorflow.serving.ModelService/GetModelStatus", self._status),
+        ]
+
+    async def _predict(self, call: Call, request: Any) -> Mapping[str, Any]:
+        target, wanted = _named_by(request.model_spec)
+        name, signature = choose(await self._models.signatures(call, target), wanted)
+        inputs = tensor_protos.read_inputs(request.inputs, call.reserve)
+        inputs, added = shapes.add_axes(inputs, signature.inputs)
+        if len(request.output_filter) > len(signature.outputs):
+            raise BadRequest(f"output_filter must name some of {sorted(signature.outputs)}, once")
+        result = await self._models.predict(call, target, inputs, wanted, request.output_filter)
+        return {
+            "model_spec": _model_spec(target, result.info.version, name),
+            "outputs": tensor_protos.write_outputs(shapes.drop_axes(result, added)),
+        }
+
+    async def _classify(self, call: Call, request: Any) -> Mapping[str, Any]:
+        records = examples.from_proto(request.input, call.reserve)
+        spec, result = await self._score(call, request.model_spec, "classify", records)
+        return {"model_spec": spec, "result": result}
+
+    async def _regress(self, call: Call, request: Any) -> Mapping[str, Any]:
+        records = examples.from_proto(request.input, call.reserve)
+        spec, result = await self._score(call, request.model_spec, "regress", records)
+        return {"model_spec": spec, "result": result}
+
+    async def _multi_inference(self, call: Call, request: Any) -> Mapping[str, Any]:
+        tasks = request.tasks
+        if not tasks:
+            raise BadRequest("there are no tasks")
+        target, _ = _named_by(tasks[0].model_spec)
+        signatures = await self._models.signatures(call, target)
+        if len(tasks) > len(signatures) or any(t.model_spec.name != target.model for t in tasks):
+            raise BadRequest("the tasks must name one model, and each a signature of its own")
+        records = examples.from_proto(request.input, call.reserve)
+
+        async def run(task: Any) -> Mapping[str, Any]:
+            if (method := _METHODS.get(task.method_name)) is None:
+                raise BadRequest(f"method_name is {quoted(task.method_name)}; use {[*_METHODS]}")
+            spec, result = await self._score(call, task.model_spec, method, records)
+            field = "classification_result" if method == "classify" else "regression_result"
+            return {"model_spec": spec, field: result}
+
+        return {"results": await all_of(map(run, tasks))}
+
+    async def _score(
+        self, call: Call, model_spec: Any, method: examples.Method, records: Array
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        spec, results = await _score(self._models, call, *_named_by(model_spec), method, records)
+        return spec, examples.as_proto(method, results)
+
+    async def _metadata(self, call: Call, request: Any) -> Mapping[str, Any]:
+        if set(request.metadata_field) != {"signature_def"}:
+            raise BadRequest("metadata_field must be 'signature_def'")
+        spec, signatures = await _describe(self._models, call, _named_by(request.model_spec)[0])
+        packed = {
+            "type_url": f"type.googleapis.com/{_SIGNATURES}",
+            "value": json_format.ParseDict(signatures, protos.message(_SIGNATURES)()),
+        }
+        return {"model_spec": spec, "metadata": {"signature_def": packed}}
+
+    async def _status(self, call: Call, request: Any) -> Mapping[str, Any]:
+        status = await _status(self._models, call, _named_by(request.model_spec)[0])
+        entries = status["model_version_status"]
+        return {"model_version_status": [{**e, "version": int(e["version"])} for e in entries]}
+
+
+async def _score(
+    models: Models,
+    call: Call,
+    target: Target,
+    wanted: str | None,
+    method: examples.Method,
+    records: Array,
+) -> tuple[dict[str, Any], list[Any]]:
+    """The `model_spec` that answered, and a result for each record."""
+    name, signature = choose(await models.signatures(call, target), wanted)
+    outputs = examples.outputs_for(method, signature)
+    inputs, _ = shapes.add_axes(dict.fromkeys(signature.inputs, records), signature.inputs)
+    result = await models.predict(call, target, inputs, wanted, outputs)
+    read = examples.classifications if method == "classify" else examples.regressions
+    return _model_spec(target, result.info.version, name), read(result, len(records))
+
+
+async def _describe(
+    models: Models, call: Call, target: Target
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    version = max(live_versions(await models.status(call, target), target.version), default=0)
+    signatures = await models.signatures(call, target)
+    return _model_spec(target, version, ""), metadata.signature_defs(signatures)
+
+
+async def _status(models: Models, call: Call, target: Target) -> dict[str, Any]:
+    return metadata.status(live_versions(await models.status(call, target), target.version))
+
+
+def _named_by(spec: Any) -> tuple[Target, str | None]:
+    version = spec.version.value if spec.HasField("version") else spec.version_label or None
+    return Target(spec.name, version), spec.signature_name or None
+
+
+def _model_spec(target: Target, version: int, signature: str) -> dict[str, Any]:
+    return {"name": target.model, "version": {"value": version}, "signature_name": signature}

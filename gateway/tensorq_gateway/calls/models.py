@@ -1,0 +1,163 @@
+"""The SDK as the protocols need it. This is the gateway's only way to Redis."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import tensorq
+from tensorq import AsyncClient, AsyncHandle, Result, Signature, Status
+
+from ..codecs.arrays import Tensors
+from ..errors import BadRequest, quoted
+from .admission import Call
+
+T = TypeVar("T")
+
+_DEFAULT_SIGNATURE = "serving_default"
+_FRESH_SECONDS = 1.0  # How long what Redis said of a model is used before it is asked again.
+_ASK_SECONDS = 15.0  # In an outage, questions queue for the SDK's threads. This ends the wait.
+_READY_SECONDS = 2.0
+_MAX_TIMEOUT_SECONDS = 86_400.0
+
+
+class Target(NamedTuple):
+    """A model, and a version's number or label if the caller named one."""
+
+    model: str
+    version: int | str | None = None
+
+
+class Models:
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
+        self._answers: dict[Hashable, asyncio.Task[Any]] = {}
+
+    async def signatures(self, call: Call, target: Target) -> dict[str, Signature]:
+        """Raises for a model or version that is unknown, so each call starts here."""
+        model, version = target
+        try:
+            found = await self._recent(
+                target, lambda: self._client.describe(model, version=version)
+            )
+        except tensorq.UnknownVersion as error:
+            raise _for_version(error, version) from None
+        call.model = model
+        return found
+
+    async def predict(
+        self,
+        call: Call,
+        target: Target,
+        inputs: Tensors,
+        signature: str | None,
+        outputs: Sequence[str] = (),
+    ) -> Result:
+        """Cancelling this cancels the request. If the gateway dies instead, it expires."""
+        timeout = min(call.timeout, _MAX_TIMEOUT_SECONDS)
+        try:
+            return await self._client.predict(
+                target.model,
+                inputs,
+                timeout=timeout,
+                expires_in=_rounded_up(timeout),
+                signature=signature,
+                outputs=outputs or None,
+                version=target.version,
+                as_rows=True,
+            )
+        except tensorq.UnknownVersion as error:
+            raise _for_version(error, target.version) from None
+
+    async def submit(
+        self, target: Target, inputs: Tensors, signature: str | None, id: str | None
+    ) -> AsyncHandle:
+        return await self._client.submit(
+            target.model,
+            inputs,
+            # The SDK's own ids count upwards, so one caller could guess another's.
+            id=secrets.token_hex(16) if id is None else id,
+            signature=signature,
+            version=target.version,
+            as_rows=True,
+        )
+
+    async def attach(self, call: Call, model: str, id: str) -> AsyncHandle:
+        await self.signatures(call, Target(model))
+        return self._client.attach(model, id)
+
+    async def status(self, call: Call, target: Target) -> Status:
+        await self.signatures(call, target)
+        return await in_time(self._client.status(target.model))
+
+    async def statuses(self) -> list[Status]:
+        names = await in_time(self._client.models())
+        return await all_of(in_time(self._client.status(name)) for name in names)
+
+    async def is_ready(self) -> bool:
+        """Whether Redis answers. Anyone may ask, so Redis is asked only now and then."""
+        try:
+            async with asyncio.timeout(_READY_SECONDS):
+                await self._recent("ready", self._client.models)
+        except (TimeoutError, tensorq.TensorqError):
+            return False
+        return True
+
+    async def _recent(self, key: Hashable, ask: Callable[[], Awaitable[T]]) -> T:
+        """Callers share one question and, for a moment, its answer. An error is not kept."""
+        answer: asyncio.Task[T] | None = self._answers.get(key)
+        if answer is None:
+
+            def forget(answer: asyncio.Task[T]) -> None:
+                if answer.cancelled() or answer.exception():
+                    del self._answers[key]
+                else:
+                    answer.get_loop().call_later(_FRESH_SECONDS, self._answers.pop, key)
+
+            answer = self._answers[key] = asyncio.create_task(in_time(ask()))
+            answer.add_done_callback(forget)
+        return answer.result() if answer.done() else await asyncio.shield(answer)
+
+
+def choose(signatures: dict[str, Signature], wanted: str | None) -> tuple[str, Signature]:
+    """The signature that is named; else the default, or the only one."""
+    name = wanted or (next(iter(signatures)) if len(signatures) == 1 else _DEFAULT_SIGNATURE)
+    if name not in signatures:
+        raise BadRequest(f"there is no signature {quoted(name)}; name one of {sorted(signatures)}")
+    return name, signatures[name]
+
+
+def live_versions(status: Status, version: int | str | None) -> list[int]:
+    """The versions that live workers have loaded, or the one of them that `version` names."""
+    loaded = {worker.version for worker in status.workers}
+    return sorted(loaded if version is None else loaded & {version})
+
+
+async def in_time(question: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(_ASK_SECONDS):
+            return await question
+    except TimeoutError:
+        raise tensorq.BrokerUnavailable("Redis is not answering") from None
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """As `asyncio.gather`, but the first error cancels the rest."""
+    tasks = list(map(asyncio.create_task, coroutines))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _for_version(error: Exception, version: int | str | None) -> Exception:
+    """TensorFlow Serving has 404 for an unknown number, and 400 for an unknown label."""
+    return BadRequest(str(error)) if isinstance(version, str) else error
+
+
+def _rounded_up(seconds: float) -> float:
+    """By up to an eighth. The SDK packs calls together only if their expiries are equal."""
+    fraction, exponent = math.frexp(seconds)
+    return math.ldexp(math.ceil(fraction * 16) / 16, exponent)

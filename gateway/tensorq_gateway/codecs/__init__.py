@@ -1,0 +1,1 @@
+"""Each protocol's messages, to arrays and back. Nothing here does I/O."""

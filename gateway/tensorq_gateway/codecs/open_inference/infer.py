@@ -1,0 +1,62 @@
+"""An inference request and its outputs, whether they travel as JSON or as protobuf."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...errors import BadRequest, quoted
+from ..arrays import Array, Tensors, dtype_name
+
+DTYPES = {
+    "BOOL": "bool",
+    **{f"INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BYTES": "bytes",
+}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+
+# Parameters of Triton's extensions. To ignore one would answer another question than was asked.
+_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
+
+
+class Inference(NamedTuple):
+    id: str
+    inputs: Tensors
+    outputs: list[str]  # Empty for all.
+    signature: str | None
+    timeout: float | None
+
+
+def inference_of(
+    id: str, inputs: list[tuple[str, Array]], outputs: list[str], parameters: Mapping[str, Any]
+) -> Inference:
+    named = dict(inputs)
+    if len(named) != len(inputs):
+        raise BadRequest(f"an input stands twice among {quoted([name for name, _ in inputs])}")
+    check_parameters(parameters)
+    signature, microseconds = parameters.get("signature", ""), parameters.get("timeout", 0)
+    if not isinstance(signature, str):
+        raise BadRequest(f"the parameter 'signature' is {quoted(signature)}; use a string")
+    if type(microseconds) is not int or not 0 <= microseconds < 2**64:
+        raise BadRequest(f"the parameter 'timeout' is {quoted(microseconds)}; use microseconds")
+    return Inference(id, named, outputs, signature or None, microseconds / 1e6 or None)
+
+
+def check_parameters(parameters: Mapping[str, Any]) -> None:
+    for name in _UNSUPPORTED:
+        if parameters.get(name):
+            raise BadRequest(f"the parameter {name!r} belongs to an extension that tensorq lacks")
+
+
+def dtype_of(name: str, datatype: str) -> str:
+    if datatype not in DTYPES:
+        raise BadRequest(
+            f"{quoted(name)} has the datatype {quoted(datatype)}; use one of {', '.join(DTYPES)}"
+        )
+    return DTYPES[datatype]
+
+
+def describe_output(name: str, array: Array) -> dict[str, Any]:
+    if (datatype := DATATYPES.get(dtype_name(array))) is None:
+        raise BadRequest(f"the output {quoted(name)} is complex, which this protocol cannot carry")
+    return {"name": name, "datatype": datatype, "shape": array.shape}

@@ -1,0 +1,66 @@
+"""ModelInferRequest, and the outputs of its response."""
+
+from typing import Any
+
+from ...errors import BadRequest, quoted
+from .. import arrays, protos
+from ..arrays import Array, Reserve, Tensors
+from .infer import Inference, check_parameters, describe_output, dtype_of, inference_of
+
+_InputTensor = protos.message("inference.InputTensor")
+_CONTENTS = {
+    "bool": "bool_contents",
+    **dict.fromkeys(("int8", "int16", "int32"), "int_contents"),
+    **dict.fromkeys(("uint8", "uint16", "uint32"), "uint_contents"),
+    "int64": "int64_contents",
+    "uint64": "uint64_contents",
+    "float32": "fp32_contents",
+    "float64": "fp64_contents",
+    "bytes": "bytes_contents",
+}
+
+
+def read(request: Any, reserve: Reserve) -> Inference:
+    count, raws = len(request.inputs), request.raw_input_contents
+    reserve(arrays.TENSOR_BYTES * (count + len(request.outputs)))
+    if raws and len(raws) != count:
+        raise BadRequest(f"there are {len(raws):,} raw_input_contents for {count:,} inputs")
+    inputs = [
+        _read_input(protos.parse(_InputTensor, serialized), raw, reserve)
+        for serialized, raw in zip(request.inputs, raws or [None] * count, strict=True)
+    ]
+    for output in request.outputs:
+        check_parameters(_plain(output.parameters, reserve))
+    outputs = list(dict.fromkeys(output.name for output in request.outputs))
+    return inference_of(request.id, inputs, outputs, _plain(request.parameters, reserve))
+
+
+def write(outputs: Tensors) -> dict[str, Any]:
+    """Always as raw contents, which are all that Triton's clients read."""
+    dense = {name: arrays.dense(name, tensor) for name, tensor in outputs.items()}
+    return {
+        "outputs": [describe_output(name, array) for name, array in dense.items()],
+        "raw_output_contents": list(map(arrays.to_raw, dense.values())),
+    }
+
+
+def _read_input(tensor: Any, raw: bytes | None, reserve: Reserve) -> tuple[str, Array]:
+    name = tensor.name
+    check_parameters(_plain(tensor.parameters, reserve))
+    dtype = dtype_of(name, tensor.datatype)
+    shape = arrays.checked_shape(name, tensor.shape, dtype, reserve)
+    if raw is not None:
+        return name, arrays.from_raw(name, raw, dtype, shape)
+    if dtype not in _CONTENTS:
+        raise BadRequest(f"{quoted(name)} is {tensor.datatype}, which needs raw_input_contents")
+    listed = getattr(tensor.contents, _CONTENTS[dtype])
+    arrays.check_count(name, len(listed), shape)
+    return name, arrays.from_values(name, listed, dtype).reshape(shape)
+
+
+def _plain(parameters: Any, reserve: Reserve) -> dict[str, Any]:
+    reserve(arrays.STRING_BYTES * len(parameters))
+    return {
+        name: getattr(parameter, parameter.WhichOneof("choice") or "string_param")
+        for name, parameter in parameters.items()
+    }

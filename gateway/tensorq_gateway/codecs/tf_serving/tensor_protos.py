@@ -1,0 +1,92 @@
+"""TensorProto: a tensor as raw bytes, or as a typed list whose last value repeats."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import BadRequest, quoted
+from .. import arrays, protos
+from ..arrays import Array, Reserve, Tensors
+
+
+class _Type(NamedTuple):
+    name: str
+    field: str  # The typed list.
+    listed_as: str  # The dtype whose bits the list holds.
+
+
+TYPES = {
+    "bool": _Type("DT_BOOL", "bool_val", "bool"),
+    "int8": _Type("DT_INT8", "int_val", "int8"),
+    "int16": _Type("DT_INT16", "int_val", "int16"),
+    "int32": _Type("DT_INT32", "int_val", "int32"),
+    "int64": _Type("DT_INT64", "int64_val", "int64"),
+    "uint8": _Type("DT_UINT8", "int_val", "uint8"),
+    "uint16": _Type("DT_UINT16", "int_val", "uint16"),
+    "uint32": _Type("DT_UINT32", "uint32_val", "uint32"),
+    "uint64": _Type("DT_UINT64", "uint64_val", "uint64"),
+    "float16": _Type("DT_HALF", "half_val", "uint16"),
+    "float32": _Type("DT_FLOAT", "float_val", "float32"),
+    "float64": _Type("DT_DOUBLE", "double_val", "float64"),
+    "complex64": _Type("DT_COMPLEX64", "scomplex_val", "float32"),
+    "complex128": _Type("DT_COMPLEX128", "dcomplex_val", "float64"),
+    "bytes": _Type("DT_STRING", "string_val", "bytes"),
+}
+
+_TensorProto = protos.message("tensorflow.serving.TensorProto")
+_DTYPES = {_TensorProto(dtype=kind.name).dtype: dtype for dtype, kind in TYPES.items()}
+
+
+def read_inputs(serialized: Mapping[str, bytes], reserve: Reserve) -> Tensors:
+    reserve(arrays.TENSOR_BYTES * len(serialized))
+    return {
+        name: _read(name, protos.parse(_TensorProto, serialized[name]), reserve)
+        for name in sorted(serialized)
+    }
+
+
+def write_outputs(outputs: Tensors) -> dict[str, Any]:
+    """Always as typed lists, since clients read fields such as `float_val`."""
+    return {name: _write(arrays.dense(name, tensor)) for name, tensor in outputs.items()}
+
+
+def _read(name: str, proto: Any, reserve: Reserve) -> Array:
+    if (dtype := _DTYPES.get(proto.dtype)) is None:
+        names = ", ".join(kind.name for kind in TYPES.values())
+        raise BadRequest(f"{quoted(name)} has the dtype number {proto.dtype}; use one of {names}")
+    dims = proto.tensor_shape.dim
+    if proto.tensor_shape.unknown_rank or len(dims) > arrays.MAX_RANK:
+        raise BadRequest(f"{quoted(name)} must have a shape, of up to {arrays.MAX_RANK} axes")
+    shape = arrays.checked_shape(name, [dim.size for dim in dims], dtype, reserve)
+    if content := proto.tensor_content:
+        if dtype == "bytes":
+            raise BadRequest(f"{quoted(name)} has strings in tensor_content; use string_val")
+        return arrays.from_raw(name, content, dtype, shape)
+    return _from_list(name, getattr(proto, TYPES[dtype].field), dtype, shape, reserve)
+
+
+def _from_list(name: str, listed: Any, dtype: str, shape: arrays.Shape, reserve: Reserve) -> Array:
+    count, each = math.prod(shape), 2 if dtype.startswith("complex") else 1
+    if len(listed) > count * each or len(listed) % each:
+        raise BadRequest(
+            f"{quoted(name)} lists {len(listed):,} values; its shape {list(shape)} needs "
+            f"{count * each:,}"
+        )
+    values = arrays.from_values(name, listed, TYPES[dtype].listed_as)
+    values = values.view(arrays.numpy_dtype(dtype))
+    if missing := count - len(values):
+        last = values[-1] if len(values) else b"" if dtype == "bytes" else 0
+        reserve(missing * len(last) if isinstance(last, bytes) else 0)
+        values = np.concatenate([values, np.array([last], values.dtype).repeat(missing)])
+    return values.reshape(shape)
+
+
+def _write(array: Array) -> dict[str, Any]:
+    kind = TYPES[arrays.dtype_name(array)]
+    return {
+        "dtype": kind.name,
+        "tensor_shape": {"dim": [{"size": size} for size in array.shape]},
+        kind.field: array.ravel().view(arrays.numpy_dtype(kind.listed_as)).tolist(),
+    }

@@ -1,0 +1,74 @@
+"""Why a call fails. Each cause has one HTTP status, from which gRPC's code follows."""
+
+import reprlib
+
+import tensorq
+
+
+class Refusal(Exception):
+    """A call that the gateway turns down by itself."""
+
+    status: int
+
+
+class BadRequest(Refusal):
+    status = 400
+
+
+class Unauthorized(Refusal):
+    status = 401
+
+
+class NotFound(Refusal):
+    status = 404
+
+
+class TooSlow(Refusal):
+    status = 408
+
+
+class Conflict(Refusal):
+    status = 409
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+class Busy(Refusal):
+    status = 429
+
+
+HUNG_UP = 499  # Only for the metrics: nobody is left to read it.
+INTERNAL = 500
+
+# The first class that matches decides.
+_STATUSES: dict[type[Exception], int] = {
+    tensorq.UnknownModel: 404,
+    tensorq.UnknownVersion: 404,
+    tensorq.UnknownRequest: 404,
+    tensorq.InvalidInput: 400,
+    tensorq.ModelError: 400,  # The model works on other input, so a retry would not help.
+    tensorq.Cancelled: 409,
+    tensorq.QueueFull: 429,
+    tensorq.Expired: 504,
+    tensorq.WaitTimeout: 504,
+    tensorq.RequestFailed: INTERNAL,
+    tensorq.TensorqError: 503,
+}
+
+
+def status_of(error: Exception) -> int | None:
+    """`None` for an error that is a fault in the gateway."""
+    if isinstance(error, Refusal):
+        return error.status
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
+
+
+_quoter = reprlib.Repr()
+_quoter.maxstring, _quoter.maxlevel = 100, 2
+
+
+def quoted(value: object) -> str:
+    """A caller's value for a message: escaped, on one line, and short."""
+    return _quoter.repr(value)

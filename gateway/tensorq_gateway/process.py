@@ -1,0 +1,96 @@
+"""One gateway process, from its start to its clean stop."""
+
+import asyncio
+import gc
+import resource
+import signal
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import uvloop
+
+from tensorq import AsyncClient
+
+from .apis import open_inference, tf_serving
+from .apis.durable import Durable
+from .apis.operations import Operations
+from .calls.admission import Admission
+from .calls.models import Models
+from .servers.grpc import GrpcServer
+from .servers.http import HttpServer
+from .settings import Settings
+
+_RECONNECT_SECONDS = 10.0  # An outage of Redis that calls ride out, before they get 503.
+_LAST_REPLY_SECONDS = 2.0
+_GC_THRESHOLD = 20_000  # With Python's 700, calls in flight are walked again and again.
+
+
+def run(settings: Settings, ready: Callable[[], None], parent: int | None = None) -> None:
+    """Serve until SIGTERM or SIGINT, or until the file descriptor `parent` is closed."""
+
+    async def main() -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        if parent is not None:
+            loop.add_reader(parent, stop.set)
+        async with serving(settings):
+            gc.freeze()
+            ready()
+            await stop.wait()
+            if parent is not None:
+                loop.remove_reader(parent)
+
+    gc.set_threshold(_GC_THRESHOLD)
+    _allow_files(2 * settings.max_connections + 256)
+    uvloop.run(main())
+
+
+@asynccontextmanager
+async def serving(settings: Settings) -> AsyncIterator[None]:
+    """At its end, calls in flight get `settings.grace` to finish, and the rest get 503."""
+    client = AsyncClient(
+        settings.url,
+        namespace=settings.namespace,
+        tls_verify=settings.tls_verify,
+        max_backlog=settings.max_backlog,
+        max_request_bytes=sys.maxsize,  # `Admission` has checked the size.
+        reconnect_timeout=_RECONNECT_SECONDS,
+    )
+    admission, models, stopping = Admission(settings), Models(client), asyncio.Event()
+    routes = [
+        *open_inference.Http(models).routes,
+        *tf_serving.Rest(models).routes,
+        *Durable(models, stopping).routes,
+        *Operations(models, admission.metrics).routes,
+    ]
+    methods = [*open_inference.Grpc(models).methods, *tf_serving.Grpc(models).methods]
+    http = HttpServer(admission, routes)
+    grpc = GrpcServer(admission, methods) if settings.grpc_port else None
+    await http.start()
+    if grpc:
+        await grpc.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        http.drain()
+        grpc_stop = grpc and asyncio.create_task(grpc.stop(settings.grace + _LAST_REPLY_SECONDS))
+        deadline = time.monotonic() + settings.grace
+        while admission.calls and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        await client.close()  # Which ends every wait with an error, and cancels its request.
+        await http.stop(max(deadline - time.monotonic(), _LAST_REPLY_SECONDS))
+        if grpc_stop:
+            await grpc_stop
+
+
+def _allow_files(wanted: int) -> None:
+    """Each connection is a file, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

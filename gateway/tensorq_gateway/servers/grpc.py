@@ -1,0 +1,103 @@
+"""The gRPC server, on grpcio."""
+
+import asyncio
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from ..apis.routes import Method
+from ..calls.admission import Admission, Call
+from ..codecs import protos
+from ..errors import BadRequest, TooSlow
+from .failures import explain
+
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    409: grpc.StatusCode.ABORTED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_MAX_MESSAGE_BYTES = 2000  # An error travels escaped, in a header; clients drop those over 8 kB.
+_MAX_OPTION = 2**31 - 1
+
+
+class GrpcServer:
+    def __init__(self, admission: Admission, methods: Iterable[Method]) -> None:
+        self._admission = admission
+        self._settings = settings = admission.settings
+        options = {
+            "grpc.max_receive_message_length": min(settings.max_request_bytes, _MAX_OPTION),
+            "grpc.max_allowed_incoming_connections": settings.max_connections,
+            "grpc.so_reuseport": int(settings.processes > 1),
+        }
+        self._server = grpc.aio.server(options=list(options.items()))
+        for method in methods:
+            service, name = method.name.split("/")
+            handlers = {name: self._handler(method)}
+            self._server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service, handlers)]
+            )
+
+    async def start(self) -> None:
+        settings = self._settings
+        endpoint = settings.endpoint(settings.grpc_port)
+        if settings.tls_cert:
+            chain = Path(settings.tls_cert).read_bytes()
+            key = Path(settings.tls_key or settings.tls_cert).read_bytes()
+            self._server.add_secure_port(endpoint, grpc.ssl_server_credentials([(key, chain)]))
+        else:
+            self._server.add_insecure_port(endpoint)
+        await self._server.start()
+
+    async def stop(self, seconds: float) -> None:
+        """Take no new call, and give those in flight this long."""
+        await self._server.stop(seconds)
+
+    def _handler(self, method: Method) -> Any:
+        request_class, response_class = protos.classes_of(method.name)
+
+        async def answer(context: Any) -> Any:
+            call = self._admission.call("grpc")
+            if method.is_health:
+                return await method.answer(call, None)
+            with call:
+                metadata = dict(context.invocation_metadata() or ())
+                call.admit(metadata.get("authorization", ""))
+                request = protos.parse(request_class, await _read(context, call))
+                if (remaining := context.time_remaining()) is not None:
+                    call.timeout = remaining
+                return await method.answer(call, request)
+
+        async def handle(_: object, context: Any) -> bytes:
+            try:
+                return bytes(response_class(**await answer(context)).SerializeToString())
+            except Exception as error:
+                status, message = explain(error)
+            context.set_code(_CODES[status])
+            context.set_details(message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
+            return b""
+
+        # On the wire this is the same as a unary method. But the handler starts before the message
+        # is read, so a call with no token, or no room, is refused without taking it in.
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+
+async def _read(context: Any, call: Call) -> bytes:
+    try:
+        async with asyncio.timeout(call.timeout):
+            message = await context.read()
+    except TimeoutError:
+        raise TooSlow(f"the message did not end within {call.timeout:g} s") from None
+    if not isinstance(message, bytes):
+        raise BadRequest("the call has no message")
+    call.reserve(len(message))
+    call.next_stage()
+    return message

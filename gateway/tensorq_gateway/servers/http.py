@@ -1,0 +1,150 @@
+"""The HTTP server, on aiohttp."""
+
+import asyncio
+import logging
+import re
+import ssl
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from ..apis.routes import JSON, Reply, Request, Route
+from ..calls.admission import Admission, Call
+from ..codecs import bodies, json_values
+from ..errors import BadRequest, NotFound, TooSlow, Unauthorized, quoted
+from .failures import explain
+
+# For a connection that sends no whole request head. Longer than load balancers keep one idle.
+IDLE_SECONDS = 120
+_BACKLOG = 2048
+_ERROR_HEADERS = {
+    Unauthorized.status: JSON | {"WWW-Authenticate": "Bearer"},
+    429: JSON | {"Retry-After": "1"},
+}
+
+# aiohttp would log a traceback for each caller who sends something other than HTTP.
+_log = logging.getLogger("tensorq.gateway.http")
+_log.addFilter(lambda record: not isinstance((record.exc_info or [0, 0])[1], HttpProcessingError))
+
+
+class HttpServer:
+    def __init__(self, admission: Admission, routes: Iterable[Route]) -> None:
+        self._admission = admission
+        self._settings = admission.settings
+        self._routes = [(re.compile(route.pattern).fullmatch, route) for route in routes]
+        self._is_draining = False
+        self._connections = _Connections(
+            self._settings.max_connections,
+            self._handle,
+            handler_cancellation=True,  # So a caller who hangs up cancels the request.
+            auto_decompress=False,
+            keepalive_timeout=IDLE_SECONDS,
+            access_log=None,
+            logger=_log,
+        )
+
+    async def start(self) -> None:
+        settings, tls = self._settings, None
+        if settings.tls_cert:
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            tls.load_cert_chain(settings.tls_cert, settings.tls_key)
+        socket = settings.listen(settings.http_port, shared=settings.processes > 1)
+        self._listener = await asyncio.get_running_loop().create_server(
+            self._connections, sock=socket, ssl=tls, backlog=_BACKLOG
+        )
+
+    def drain(self) -> None:
+        """Take no new connection, and end each open one with its next reply."""
+        self._is_draining = True
+        self._listener.close()
+
+    async def stop(self, seconds: float) -> None:
+        self._connections.pre_shutdown()
+        await self._connections.shutdown(seconds)
+
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        try:
+            reply = await self._answer(request)
+        except Exception as error:
+            status, message = explain(error)
+            headers = _ERROR_HEADERS.get(status, JSON)
+            reply = Reply(json_values.dump({"error": message}), status, headers)
+        response = web.Response(body=reply.body, status=reply.status, headers=reply.headers)
+        if self._is_draining or not request.content.is_eof():
+            response.force_close()
+        return response
+
+    async def _answer(self, request: web.BaseRequest) -> Reply:
+        route, path = self._find(request)
+        call, headers = self._admission.call("http"), request.headers
+        if route and route.is_health:
+            return await route.answer(Request(call, path, "", headers, b""))
+        with call:
+            call.admit(headers.get("Authorization", ""))
+            if route is None:
+                # TensorFlow Serving has 400 for this.
+                error = BadRequest if request.path.startswith("/v1/") else NotFound
+                raise error(f"there is no route {request.method} {quoted(request.path)}")
+            body = await _read(request, call) if request.body_exists else b""
+            reply = await route.answer(Request(call, path, request.query_string, headers, body))
+            call.status = reply.status
+            return reply
+
+    def _find(self, request: web.BaseRequest) -> tuple[Route | None, Mapping[str, Any]]:
+        method, path = "GET" if request.method == "HEAD" else request.method, request.path
+        for matches, route in self._routes:
+            if route.method == method and (match := matches(path)):
+                return route, match.groupdict()
+        return None, {}
+
+
+class _Connections(web.Server):
+    """Closes at once any connection past the limit."""
+
+    def __init__(self, limit: int, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._room = limit
+
+    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        self._room -= 1
+        if self._room < 0:
+            transport.close()
+
+    def connection_lost(
+        self, handler: web.RequestHandler, exc: BaseException | None = None
+    ) -> None:
+        super().connection_lost(handler, exc)
+        self._room += 1
+
+
+async def _read(request: web.BaseRequest, call: Call) -> bytes:
+    if request.content.is_eof():  # It came with its head, so it needs no timer.
+        body = request.content.read_nowait()
+        call.reserve(len(body))
+    else:
+        body = await _receive(request, call)
+    call.next_stage()
+    body = bodies.unpack(body, request.headers.get("Content-Encoding", ""), call.reserve)
+    call.next_stage()
+    return body
+
+
+async def _receive(request: web.BaseRequest, call: Call) -> bytes:
+    call.check_size(request.content_length or 0)
+    expects = request.headers.get("Expect", "").lower()
+    if expects == "100-continue" and request.version == HttpVersion11 and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(call.timeout):
+            while chunk := await request.content.readany():
+                call.reserve(len(chunk))
+                body += chunk
+    except TimeoutError:
+        raise TooSlow(f"the body did not end within {call.timeout:g} s") from None
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise BadRequest("the body breaks off, or its chunks are malformed") from None
+    return bytes(body)

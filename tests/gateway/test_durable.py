@@ -1,0 +1,102 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openapi_spec_validator
+import pytest
+
+from tests.support.models import Function, Gated, value
+from tests.support.waiting import until
+
+from .support import REQUESTS
+
+
+@pytest.fixture
+def http(gateway):
+    """Its replies are checked against the gateway's OpenAPI page."""
+    page = gateway.http.get("/openapi.json").json()
+
+    def check(response):
+        response.read()
+        path = response.url.path.replace("/m/", "/{model}/").partition("/requests/")
+        operation = page["paths"][path[0] + path[1] + "{id}" * bool(path[1])]
+        replies = operation[response.request.method.lower()]["responses"]
+        if response.is_error:
+            reply = replies.get(str(response.status_code), page["components"]["responses"]["Error"])
+        else:
+            reply = replies[str(response.status_code)]
+        schema = reply["content"]["application/json"]["schema"]
+        jsonschema.Draft202012Validator({**page, **schema}).validate(response.json())
+
+    gateway.http.event_hooks["response"].append(check)
+    return gateway.http
+
+
+def submit(http, number, key=None):
+    headers = {"Idempotency-Key": key} if key else {}
+    return http.post(REQUESTS, json={"instances": [[number]]}, headers=headers)
+
+
+def test_the_openapi_page_is_valid(gateway):
+    openapi_spec_validator.validate(gateway.http.get("/openapi.json").json())
+
+
+def test_a_request_waits_for_a_worker_and_is_fetched_later(http, unserved, serve):
+    response = submit(http, 4)
+    assert response.status_code == 202
+    id, path = response.json()["id"], response.headers["Location"]
+    assert http.get(path).json() == {"id": id, "state": "queued"}
+    assert http.get(path, params={"wait": 0.05}).json() == {"id": id, "state": "queued"}
+    assert http.get("/v1/models").json() == {"models": [{"name": "m", "workers": 0, "backlog": 1}]}
+    serve()
+    done = {"id": id, "state": "done", "outputs": {"y": [[9]]}}
+    assert http.get(path, params={"wait": 60}).json() == done
+    assert http.get(path).json() == done
+    assert http.get("/v1/models").json() == {"models": [{"name": "m", "workers": 1, "backlog": 0}]}
+
+
+def test_a_key_makes_a_retry_safe(http, serve, client):
+    model = Function()
+    serve(model)
+    for key in ("order:17", "order:17", '"order:17"'):
+        assert submit(http, 4, key).json() == {"id": "order:17"}
+    assert value(client.attach("m", "order:17").result(60)) == 9
+    assert model.rows == [1]
+    assert "is taken" in submit(http, 5, "order:17").json()["error"]
+    assert submit(http, 5, "no spaces").status_code == 400
+
+
+def test_cancelling_works_until_the_start(http, unserved, serve):
+    submit(http, 1, "early")
+    for _ in range(2):
+        assert http.delete(f"{REQUESTS}/early").json() == {"id": "early", "state": "cancelled"}
+    assert http.get(f"{REQUESTS}/early?wait=60").json() == {"id": "early", "state": "cancelled"}
+    model = Gated()
+    serve(model)
+    submit(http, 2, "late")
+    assert model.entered.wait(60)
+    assert http.delete(f"{REQUESTS}/late").status_code == 409
+    assert http.get(f"{REQUESTS}/late").json()["state"] == "running"
+    model.gate.set()
+
+
+def test_failures_and_unknown_ids(http, serve):
+    serve()
+    http.post(REQUESTS, json={"inputs": [[1, 2]]}, headers={"Idempotency-Key": "wide"})
+    failed = http.get(f"{REQUESTS}/wide?wait=60").json()
+    assert (failed["state"], failed["error"]) == ("failed", "invalid_input")
+    assert "(?, 1)" in failed["message"]
+    for call in (http.get, http.delete):
+        assert call(f"{REQUESTS}/never?wait=60").status_code == 404
+    for wait in ("soon", "-1", "nan"):
+        assert http.get(f"{REQUESTS}/wide", params={"wait": wait}).status_code == 400
+
+
+def test_a_gateway_that_stops_ends_its_waits_and_keeps_the_request(start, unserved, client):
+    gateway = start(grace=60)
+    submit(gateway.http, 1, "kept")
+    with ThreadPoolExecutor() as pool:
+        wait = pool.submit(gateway.http.get, f"{REQUESTS}/kept?wait=60")
+        until(lambda: gateway.in_flight == 1)
+        gateway.stop().result(30)
+        assert wait.result().json() == {"id": "kept", "state": "queued"}
+    assert client.attach("m", "kept").state() == "queued"

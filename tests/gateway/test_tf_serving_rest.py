@@ -1,0 +1,183 @@
+import codecs
+import gzip
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from tensorq import Ragged
+from tensorq_worker.model.protocol import StepError
+from tests.support.models import Function, spec
+from tests.worker.model.runtime.test_real_models import FOLDER
+
+from .support import PREDICT, REAL_DTYPES, echo, extremes, needs_real_models
+
+
+def answer(gateway, path=PREDICT, **body):
+    response = gateway.http.post(path, content=json.dumps(body))
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def refusal(response):
+    return response.status_code, response.json()["error"]
+
+
+def test_rows_and_columns_with_and_without_names(gateway, serve):
+    serve()
+    assert answer(gateway, instances=[[1], [2.5]]) == {"predictions": [[3], [6]]}
+    assert answer(gateway, instances=[{"x": [3]}, {"x": [4]}]) == {"predictions": [[7], [9]]}
+    assert answer(gateway, inputs=[[5]], signature_name="") == {"outputs": [[11]]}
+    assert answer(gateway, inputs={"x": [[6]]}) == {"outputs": [[13]]}
+
+
+def test_a_flat_list_for_a_column_gets_a_flat_list(gateway, serve):
+    serve()
+    assert answer(gateway, instances=[1, 2, 5]) == {"predictions": [3, 5, 11]}
+    assert answer(gateway, instances=[4]) == {"predictions": [9]}
+    assert answer(gateway, inputs=3) == {"outputs": 7}
+
+
+def test_instances_are_never_taken_for_one_row(gateway, serve):
+    serve(Function(inputs={"x": spec(None, 3)}, outputs={"y": spec(None, 3)}))
+    status, message = refusal(gateway.http.post(PREDICT, json={"instances": [1, 2, 3]}))
+    assert (status, "(?, 3)" in message) == (400, True)
+
+
+def test_a_model_of_one_row_gets_each_instance_by_itself(gateway, serve):
+    serve(Function(inputs={"x": spec(1)}, outputs={"y": spec(1)}), batching="off")
+    assert answer(gateway, instances=[1, 2, 5]) == {"predictions": [3, 5, 11]}
+    assert "1,024" in refusal(gateway.http.post(PREDICT, json={"instances": [1] * 1025}))[1]
+
+
+def test_every_dtype_comes_back_exactly(gateway, serve):
+    serve(echo(REAL_DTYPES))
+    columns = {dtype: extremes(dtype).tolist() for dtype in REAL_DTYPES}
+    columns["bytes"] = [["", "a\0"], ["é", {"b64": "/wA="}]]
+    rows = [{name: column[row] for name, column in columns.items()} for row in range(2)]
+    np.testing.assert_equal(answer(gateway, inputs=columns), {"outputs": columns})
+    np.testing.assert_equal(answer(gateway, instances=rows), {"predictions": rows})
+
+
+def test_an_output_named_bytes_is_base64(gateway, serve):
+    text = spec(None, dtype="bytes")
+    serve(Function(lambda x: {"y": x, "y_bytes": x}, {"x": text}, {"y": text, "y_bytes": text}))
+    assert answer(gateway, instances=[{"b64": "aGk="}]) == {
+        "predictions": [{"y": "hi", "y_bytes": {"b64": "aGk="}}]
+    }
+
+
+def test_ragged_rows(gateway, serve):
+    ragged = spec(None, None, dtype="int64", ragged=True)
+    doubled = lambda x: {"y": Ragged(2 * x.values, x.row_splits)}  # noqa: E731
+    serve(Function(doubled, {"x": ragged}, {"y": ragged}))
+    assert answer(gateway, instances=[[1, 2], [], [3]]) == {"predictions": [[2, 4], [], [6]]}
+
+
+def test_outputs_that_are_not_rows_need_columns(gateway, serve):
+    serve(Function(lambda x: {"y": np.array(x.sum())}, outputs={"y": spec()}), batching="off")
+    assert answer(gateway, inputs=[[1], [2]]) == {"outputs": 3}
+    assert "send 'inputs'" in refusal(gateway.predict(1))[1]
+
+
+def test_a_body_as_people_send_it(gateway, serve):
+    serve()
+    text = '{\r\n "instances": [[1.0]]\r\n}\r\n'
+    for content, headers in (
+        (codecs.BOM_UTF8 + text.encode(), {"Content-Type": "text/plain"}),
+        (text.encode("utf-16"), {}),
+        (gzip.compress(text.encode()), {"Content-Encoding": "gzip"}),
+        (iter([text[:9].encode(), text[9:].encode()]), {}),
+    ):
+        response = gateway.http.post(PREDICT, content=content, headers=headers)
+        assert response.json() == {"predictions": [[3]]}
+
+
+def test_status_and_metadata(gateway, serve):
+    worker = serve()
+    available = {"error_code": "OK", "error_message": ""}
+    assert gateway.http.get("/v1/models/m").json() == {
+        "model_version_status": [{"version": "1", "state": "AVAILABLE", "status": available}]
+    }
+    metadata = gateway.http.get("/v1/models/m/metadata").json()
+    assert metadata["model_spec"] == {"name": "m", "signature_name": "", "version": "1"}
+    signature = metadata["metadata"]["signature_def"]["signature_def"]["serving_default"]
+    assert signature["method_name"] == "tensorflow/serving/predict"
+    dims = [{"size": "-1", "name": ""}, {"size": "1", "name": ""}]
+    shape = {"dim": dims, "unknown_rank": False}
+    assert signature["inputs"] == {"x": {"dtype": "DT_FLOAT", "tensor_shape": shape, "name": "x"}}
+    worker.stop()
+    assert gateway.http.get("/v1/models/m").json()["model_version_status"][0]["state"] == "START"
+
+
+def test_errors(gateway, serve):
+    def picky(x):
+        if (x == 13).any():
+            raise StepError("unlucky")
+        return {"y": x}
+
+    serve(Function(picky))
+    assert gateway.predict(1).json() == {"predictions": [[1]]}
+    good = '{"instances": [[1]]}'
+    for path, body, status, words in (
+        ("/v1/models/other:predict", good, 404, "known models: m"),
+        ("/v1/models/m/versions/2:predict", good, 404, "2"),
+        ("/v1/models/m/labels/next:predict", good, 400, "next"),
+        ("/v1/models/m/versions/x:predict", good, 400, "no route"),
+        ("/v1/models/m:explain", good, 400, "no route"),
+        ("/v1/models/a%0A%7Bb%7D:predict", good, 400, r"'a\n{b}'"),
+        (f"/v1/models/{'a' * 4000}:predict", good, 400, "1 to 128"),
+        ("/elsewhere", good, 404, "no route"),
+        ("/v1/models/m:classify", '{"examples": [{"x": 1}]}', 400, "one input of strings"),
+        (PREDICT, "", 400, "not valid JSON"),
+        (PREDICT, "[1]", 400, "must be an object"),
+        (PREDICT, "{}", 400, "either"),
+        (PREDICT, '{"instances": [[1]], "inputs": [[1]]}', 400, "not both"),
+        (PREDICT, '{"instances": []}', 400, "empty"),
+        (PREDICT, '{"instances": [[1], [1, 2]]}', 400, "uneven"),
+        (PREDICT, '{"instances": [{"x": [1]}, [2]]}', 400, "instance 1"),
+        (PREDICT, '{"instances": [[1, 2]]}', 400, "(?, 1)"),
+        (PREDICT, '{"instances": [["1"]]}', 400, "not float32"),
+        (PREDICT, '{"inputs": {"z": [[1]]}}', 400, "no input 'z'"),
+        (PREDICT, '{"inputs": {}}', 400, "['x']"),
+        (PREDICT, '{"inputs": [[1]], "signature_name": "z"}', 400, "serving_default"),
+        (PREDICT, '{"inputs": ' + "[" * 100_000, 400, "too deeply"),
+        (PREDICT, '{"instances": [[13]]}', 400, "unlucky"),
+    ):
+        got, message = refusal(gateway.http.post(path, content=body))
+        assert (got, words in message, len(message) < 400) == (status, True, True), message
+    assert gateway.predict(2).json() == {"predictions": [[2]]}
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="no curl")
+def test_curl(gateway, serve):
+    serve()
+
+    def curl(*arguments, input=None):
+        command = ["curl", "-sS", "--noproxy", "*", *arguments, gateway.url + PREDICT]
+        return subprocess.run(command, input=input, capture_output=True, text=True, check=True)
+
+    assert curl("-d", '{"instances": [1.0, 2.0, 5.0]}').stdout == '{"predictions":[3.0,5.0,11.0]}'
+    # As Java's HttpClient does, offer an upgrade to HTTP/2 that the gateway does not take.
+    assert curl("--http2", "-d", '{"instances": [2]}').stdout == '{"predictions":[5.0]}'
+    # For a large body, curl asks first.
+    large = curl("-v", "--data-binary", "@-", input='{"instances": [3]}' + " " * 2**21)
+    assert large.stdout == '{"predictions":[7.0]}'
+    assert "100 Continue" in large.stderr
+
+
+@needs_real_models
+@pytest.mark.parametrize("model", ["tfs_half_plus_two_tf1", "tfs_half_plus_two_tf2"])
+def test_tf_servings_own_examples(model, gateway, serve_path):
+    serve_path(FOLDER / model, warm_up=False)
+    assert answer(gateway, instances=[1.0, 2.0, 5.0]) == {"predictions": [2.5, 3.0, 4.5]}
+    examples = [{"x": 1.0}, {"x": [2.0]}, {}]
+    options = {"examples": examples, "context": {"x": 80.0}}
+    assert answer(gateway, "/v1/models/m:regress", signature_name="regress_x_to_y", **options) == {
+        "results": [2.5, 3.0, 42.0]
+    }
+    assert answer(
+        gateway, "/v1/models/m:classify", signature_name="classify_x_to_y", **options
+    ) == {"results": [[["", 2.5]], [["", 3.0]], [["", 42.0]]]}
