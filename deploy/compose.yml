@@ -32,5 +32,14 @@ services:
     <<: *tensorq
     command: ["bulk", "worker"]
 
+  gateway:
+    <<: *tensorq
+    # The ports are published on the host's loopback only. Set the token before widening that.
+    command: ["gateway", "--host", "0.0.0.0", "--no-auth"]
+    environment:
+      REDIS_URL: redis://redis:6379
+      TENSORQ_GATEWAY_TOKEN: ${TENSORQ_GATEWAY_TOKEN:-}
+    ports: ["127.0.0.1:8501:8501", "127.0.0.1:8500:8500"]
+
 volumes:
   redis:

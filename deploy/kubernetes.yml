@@ -1,7 +1,8 @@
-# A GPU worker for the model `mnist`, scaled from zero by KEDA. Set the image, the model's URL, and
-# its name in the two stream keys. It expects a secret:
+# A GPU worker for the model `mnist`, scaled from zero by KEDA, and a gateway. Set the images, the
+# model's URL, and its name in the two stream keys. It expects a secret:
 #   kubectl create secret generic tensorq --from-literal=url=redis://:PASSWORD@redis:6379 \
-#     --from-literal=address=redis.NAMESPACE.svc.cluster.local:6379 --from-literal=password=PASSWORD
+#     --from-literal=address=redis.NAMESPACE.svc.cluster.local:6379 --from-literal=password=PASSWORD \
+#     --from-literal=token=$(openssl rand -hex 32)
 # KEDA runs in a namespace of its own, so `address` must be Redis's full name.
 apiVersion: apps/v1
 kind: Deployment
@@ -75,3 +76,56 @@ spec:
     - type: redis-streams
       metadata: { stream: "tq:{mnist}:requests:low", streamLength: "100" }
       authenticationRef: { name: tensorq }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tensorq-gateway
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: tensorq-gateway }
+  template:
+    metadata:
+      labels: { app: tensorq-gateway }
+    spec:
+      terminationGracePeriodSeconds: 35 # Above the pause below and --grace together.
+      enableServiceLinks: false
+      securityContext: { runAsNonRoot: true }
+      containers:
+        - name: gateway
+          image: tensorq
+          args: ["gateway", "--host", "0.0.0.0"]
+          env:
+            - name: TENSORQ_URL
+              valueFrom:
+                secretKeyRef: { name: tensorq, key: url }
+            - name: TENSORQ_GATEWAY_TOKEN
+              valueFrom:
+                secretKeyRef: { name: tensorq, key: token }
+          ports:
+            - { name: http, containerPort: 8501 }
+            - { name: grpc, containerPort: 8500 }
+          resources:
+            requests: { cpu: "1", memory: 512Mi }
+            limits: { memory: 3Gi } # For the default --max-request-bytes and --max-waiting-bytes.
+          lifecycle:
+            preStop: # The Service goes on sending connections for a moment.
+              exec: { command: ["sleep", "5"] }
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: { path: /livez, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: tensorq-gateway
+spec:
+  selector: { app: tensorq-gateway }
+  ports:
+    - { name: http, port: 8501 }
+    - { name: grpc, port: 8500, appProtocol: kubernetes.io/h2c }
