@@ -32,3 +32,8 @@ def brief(value: object, limit: int = 80) -> str:
 def printable(text: str) -> str:
     """`text` with whatever a terminal would act on spelled out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def failure_text(cause: Exception | str) -> str:
+    """A failure as a record holds it. It may quote the request, and is read in terminals."""
+    return printable(str(cause)[:1000] or type(cause).__name__)

@@ -1,7 +1,10 @@
 """Neighbours that are equal, which a batch pays for once."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def runs(values: Sequence[object]) -> list[tuple[int, int]]:
@@ -12,3 +15,7 @@ def runs(values: Sequence[object]) -> list[tuple[int, int]]:
     for _, run in groupby(values):
         spans.append((start, start := start + len(list(run))))
     return spans
+
+
+def joined(lists: list[list[T]]) -> list[T]:
+    return lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))

@@ -6,7 +6,7 @@ with tensorq.Client() as client:
 
 from tensorq_broker.admin.status import Status
 from tensorq_broker.wire.signatures import Signature, TensorSpec
-from tensorq_broker.wire.tensors import Ragged
+from tensorq_broker.wire.tensors import Ragged, Sparse
 
 from ._async import AsyncClient, AsyncHandle
 from ._bulk_job import BulkJob, BulkStatus
@@ -45,6 +45,7 @@ __all__ = [
     "RequestFailed",
     "Result",
     "Signature",
+    "Sparse",
     "Status",
     "TensorSpec",
     "TensorqError",

@@ -99,10 +99,13 @@ class Cluster:
 
 
 @contextmanager
-def cluster():
+def cluster(**options):
     with ExitStack() as stack:
         buses = [free_port() for _ in range(3)]
-        nodes = [stack.enter_context(Server(cluster_enabled="yes", cluster_port=b)) for b in buses]
+        nodes = [
+            stack.enter_context(Server(cluster_enabled="yes", cluster_port=b, **options))
+            for b in buses
+        ]
         for index, node in enumerate(nodes):
             span = (index * 16384 // 3, (index + 1) * 16384 // 3 - 1)
             node.redis.execute_command("CLUSTER", "ADDSLOTSRANGE", *span)

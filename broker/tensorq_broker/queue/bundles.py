@@ -58,9 +58,10 @@ class Bundle:
         return [self.part(start, stop) for start, stop in runs(kept) if kept[start]]
 
     def arrivals(self) -> list[tuple[int, int]]:
-        """Each millisecond in which some arrived, and how many did."""
+        """Each millisecond in which some arrived, and how many did. A pack counts its parts."""
         times = "-".join(self.entry_ids).split("-")[::2]
-        return [(int(ms), len(list(same))) for ms, same in groupby(times)]
+        calls = self.options.parts or 1
+        return [(int(ms), calls * len(list(same))) for ms, same in groupby(times)]
 
 
 def parse_bundles(raw: Sequence[RawEntry], priority: Priority) -> list[Bundle]:

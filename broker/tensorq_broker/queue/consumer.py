@@ -2,15 +2,13 @@
 
 import json
 import time
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from itertools import chain
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from dataclasses import asdict
+from typing import Any, Literal, NamedTuple
 
-from ..errors import MemoryFull, MissingGroup, Refused, printable
-from ..runs import runs
+from ..errors import MemoryFull, MissingGroup, Refused
+from ..runs import joined
 from ..transport.link import Link
 from ..transport.resp import Argument, Names
 from ..transport.server_facts import server_facts
@@ -20,45 +18,18 @@ from .bundles import Bundle, parse_bundles
 from .entries import arrival_ms, stream_order
 from .heartbeat import Heartbeat
 from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
+from .payloads import Payloads
 from .producer import Producer
-from .records import ErrorCode
+from .settling import Attempt, Outcome, settle_command
 
-T = TypeVar("T")
 Refusal = Literal["not_owned", "taken", "expired", "spent"]
-OutcomeKind = Literal["outputs", "outputs_json"] | ErrorCode
 
 # The idle time of entries that were handed back: longer than any lease.
 HANDED_BACK_MS = 30 * 86_400_000
 # An entry that has outlived this many workers may be what kills them, though it never started.
 _SUSPECT_DELIVERIES = 2
-# Outputs up to this size ride along with their wake-up, which saves the client a round trip.
-_MAX_RIDING_BYTES = 2**16
 # Redis serves nobody else during a script, and takes about 3 ms for each MB in one.
 MAX_SCRIPT_BYTES = 8 * 2**20
-# Past this the oldest dead letters go, though fewer than 1,000 are kept.
-MAX_DEAD_BYTES = 2**30
-_UNDO_START = scripts.Script("undo_start")
-
-
-class Outcome(NamedTuple):
-    bundle: Bundle
-    kind: OutcomeKind
-    values: list[bytes]  # Each request's outputs, or its error's message.
-
-    @classmethod
-    def failure(cls, bundle: Bundle, code: ErrorCode, cause: Exception | str) -> Self:
-        # It may quote a request, and is read in terminals.
-        message = printable(str(cause)[:1000] or type(cause).__name__)
-        return cls(bundle, code, [message.encode()] * len(bundle))
-
-
-class Attempt(NamedTuple):
-    """What the requests of one settle have in common. All zero for those that never started."""
-
-    version: int = 0
-    number: int = 0
-    started_at: int = 0
-    batch_rows: int = 0
 
 
 class Reclaimed(NamedTuple):
@@ -66,15 +37,7 @@ class Reclaimed(NamedTuple):
     suspects: list[tuple[Bundle, int]]  # One request each, and the attempts that it has had.
     stream_entries: int
     stream_bytes: int  # 0 if the server does not tell.
-
-
-@dataclass
-class _Group:
-    """Requests that settle alike, and wake one inbox."""
-
-    entry_ids: list[str] = field(default_factory=list)
-    request_ids: list[str] = field(default_factory=list)
-    values: list[bytes] = field(default_factory=list)
+    unused_payloads: int
 
 
 class Consumer:
@@ -90,9 +53,10 @@ class Consumer:
     ) -> None:
         self.keys = keys
         self.name = name
+        self.payloads = Payloads(link, keys)
         self._link = link
         self._renewal_link = renewal_link or link  # So that a slow settle cannot cost a lease.
-        self._result_ttl_ms = result_ttl_ms
+        self.result_ttl_ms = result_ttl_ms
         self._signatures = "{}"
         self._is_published = False
         self._clock_offset = time.time() - time.monotonic()  # Until the first heartbeat.
@@ -125,6 +89,7 @@ class Consumer:
         """Hand back whatever is left. Returns how much that was."""
         count = sum(self._hand_back(priority, "leaving") for priority in PRIORITIES)
         self._link.call(self.keys.workers, "HDEL", self.keys.workers, self.name)
+        self.payloads.sweep()
         return count
 
     def server_uptime(self) -> float:
@@ -147,7 +112,7 @@ class Consumer:
     def reclaim(
         self, priority: Priority, min_idle_ms: int, count: int, max_bytes: int, not_after: float
     ) -> Reclaimed:
-        keys = [self.keys.streams[priority], self.keys.stats]
+        keys = [self.keys.streams[priority], self.keys.stats, self.keys.unused_payloads]
         arguments = (
             self.name,
             min_idle_ms,
@@ -155,9 +120,9 @@ class Consumer:
             min(max_bytes, MAX_SCRIPT_BYTES),
             self.redis_ms(not_after),
         )
-        entries, size, *taken = self._run(scripts.RECLAIM, keys, arguments)
+        entries, size, unused, *taken = self._run(scripts.RECLAIM, keys, arguments)
         if not taken:
-            return Reclaimed([], [], entries, size)
+            return Reclaimed([], [], entries, size, unused)
         bundles = parse_bundles([(raw, fields) for raw, fields, _ in taken], priority)
         singles = [one for bundle in bundles for one in bundle.each()]
         records = Producer(self._link, self.keys).look([one.request_ids[0] for one in singles])
@@ -165,10 +130,10 @@ class Consumer:
         for one, record, (*_, deliveries) in zip(singles, records, taken, strict=True):
             attempts = record.attempts if record and [record.entry] == one.entry_ids else 0
             if attempts or deliveries >= _SUSPECT_DELIVERIES:
-                suspects.append((one, attempts))
+                suspects.append((one, max(attempts, one.options.attempts or 0)))
         suspected = {one.entry_ids[0] for one, _ in suspects}
         unstarted = [part for bundle in bundles for part in bundle.without(suspected)]
-        return Reclaimed(unstarted, suspects, entries, size)
+        return Reclaimed(unstarted, suspects, entries, size, unused)
 
     def renew(self, priority: Priority, entry_ids: list[str]) -> None:
         keys = [self.keys.streams[priority]]
@@ -188,49 +153,33 @@ class Consumer:
             if bundle.options.expires_in_ms is not None
             for entry in bundle.entry_ids
         }
-        records = self.keys.records(_joined([bundle.request_ids for bundle in bundles]))
+        records = self.keys.records(joined([bundle.request_ids for bundle in bundles]))
         keys = (self.keys.streams[bundles[0].priority], records)
         arguments = [*self._scope(bundles), version, max_attempts, attempt]
         arguments.append(json.dumps(expiries) if expiries else "{}")
-        arguments.append(Names(_joined([bundle.entry_ids for bundle in bundles])))
+        arguments.append(Names(joined([bundle.entry_ids for bundle in bundles])))
         now, *refusals = self._run(scripts.START, keys, arguments)
         return now, {entry.decode(): refusal.decode() for entry, refusal in refusals}
 
     def undo_start(self, one: Bundle, attempt: int) -> None:
         """Take back the attempt that this worker's start of one request has counted."""
         keys = (self.keys.streams[one.priority], self.keys.records(one.request_ids))
-        self._run(_UNDO_START, keys, [self.name, one.entry_ids[0], attempt])
+        self._run(scripts.UNDO_START, keys, [self.name, one.entry_ids[0], attempt])
 
     def settle(
         self, outcomes: Sequence[Outcome], attempt: Attempt, counters: Mapping[str, int]
     ) -> set[str]:
         """Returns the entries whose outcome was not this worker's to write."""
-        bundles, grouped = [outcome.bundle for outcome in outcomes], self._grouped(outcomes)
-        request_ids = _joined([group.request_ids for group in grouped.values()])
-        keys: list[Argument] = [self.keys.streams[bundles[0].priority], self.keys.stats]
-        keys += (self.keys.dead, self.keys.records(request_ids))
-        arguments = [*self._scope(bundles), attempt.version, attempt.batch_rows, attempt.started_at]
-        arguments += (json.dumps(counters), MAX_DEAD_BYTES, len(request_ids))
-        arguments.append(Names(_joined([group.entry_ids for group in grouped.values()])))
-        arguments.append(_joined([group.values for group in grouped.values()]))
-        for (reply, ttl_ms, kind), group in grouped.items():
-            sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
-            rides = kind == "outputs" and attempt.number == 1 and sum(sizes) <= _MAX_RIDING_BYTES
-            arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if rides else "")
-            if reply:
-                keys.append(self.keys.inbox(reply))
-        return {entry.decode() for entry in self._run(scripts.SETTLE, keys, arguments)}
+        keys, arguments = settle_command(self.keys, outcomes, attempt, counters, self.result_ttl_ms)
+        scope = self._scope([outcome.bundle for outcome in outcomes])
+        return {entry.decode() for entry in self._run(scripts.SETTLE, keys, scope + arguments)}
 
-    def _grouped(self, outcomes: Sequence[Outcome]) -> dict[tuple[str, int, OutcomeKind], _Group]:
-        grouped: dict[tuple[str, int, OutcomeKind], _Group] = defaultdict(_Group)
-        for bundle, kind, values in outcomes:
-            ttl_ms = bundle.options.result_ttl_ms or self._result_ttl_ms
-            for start, stop in runs(bundle.replies):
-                group = grouped[bundle.replies[start], ttl_ms, kind]
-                group.entry_ids += bundle.entry_ids[start:stop]
-                group.request_ids += bundle.request_ids[start:stop]
-                group.values += values[start:stop]
-        return grouped
+    def drop_lost(self, one: Bundle) -> bool:
+        """Remove a request whose payload is gone. False unless a record says that it had one."""
+        keys: list[Argument] = [self.keys.streams[one.priority], self.keys.records(one.request_ids)]
+        keys.append(self.keys.unused_payloads)
+        arguments = [self.name, one.entry_ids[0], str(one.options.payload)]
+        return bool(self._run(scripts.DROP_LOST, keys, arguments))
 
     def _hand_back(self, priority: Priority, *arguments: str) -> int:
         keys = [self.keys.streams[priority]]
@@ -258,7 +207,7 @@ class Consumer:
 
     def _rejoin(self, link: Link) -> None:
         keys = [*self.keys.streams.values(), self.keys.model]
-        stored = link.run(scripts.JOIN, keys, [FORMAT, self._signatures, self._result_ttl_ms])
+        stored = link.run(scripts.JOIN, keys, [FORMAT, self._signatures, self.result_ttl_ms])
         if int(stored) != FORMAT:
             raise Refused(
                 f"{self.keys.model} is in format {int(stored)}, and this release reads format "
@@ -268,11 +217,3 @@ class Consumer:
         with suppress(MemoryFull):  # Draining matters more; the next heartbeat tries again.
             link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
             self._is_published = True
-
-
-def _listed(numbers: list[int]) -> str:
-    return "".join([f",{numbers[start]}" * (stop - start) for start, stop in runs(numbers)])[1:]
-
-
-def _joined(lists: list[list[T]]) -> list[T]:
-    return lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))

@@ -67,6 +67,8 @@ def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> E
         if not fields.keys() <= _OPTION_FIELDS:
             fields = {name: value for name, value in fields.items() if not name.startswith(b"x-")}
         options = _parse_options(tuple(fields.items()))
+        if options.parts and inputs_json is not None:
+            raise Malformed("parts goes only with msgpack inputs, not with inputs_json")
         if repeats:
             raise Malformed("a field stands twice in the entry")
         if [inputs, inputs_json, options.payload].count(None) != 2:

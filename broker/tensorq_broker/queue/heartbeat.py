@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+# What this release's workers understand, beyond the first release of format 1.
+FEATURES = ("payload",)
+
 
 @dataclass(frozen=True)
 class Heartbeat:
@@ -15,6 +18,6 @@ class Heartbeat:
     merging: list[str]  # The signatures whose rows it has found independent.
     lease_ms: int
     step_started_at: int | None
-    # The optional entry fields that it understands, and the signatures that it takes in packs.
+    # Its FEATURES, and the signatures that it takes in packs.
     features: Sequence[str] = field(default=(), kw_only=True)
     packing: Sequence[str] = field(default=(), kw_only=True)

@@ -7,8 +7,9 @@ is written and read with plain commands, and Redis Cluster spreads payloads over
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 
-from ..errors import Malformed, Refused, brief
+from ..errors import Malformed, Refused, Unavailable, brief
 from ..transport.link import Link
 from .keys import Keys
 
@@ -51,23 +52,33 @@ class Payloads:
         """`None` if it is gone. Never reads more than its name promises."""
         key, size = self._keys.payload(name), size_of(name)
         try:
-            found = self._link.call(key, "STRLEN", key)
+            found = self._link.call_blocking(key, "STRLEN", key)
         except Refused:
             raise Malformed(f"the key of the payload {name} holds no string") from None
         if found not in (0, size):
             raise Malformed(f"the payload {name} has {found:,} bytes, not {size:,}")
-        data: bytes | None = self._link.call(key, "GET", key) if found else None
+        data: bytes | None = self._link.call_blocking(key, "GET", key) if found else None
         return data
 
     def delete(self, names: Sequence[str]) -> None:
         for key in map(self._keys.payload, names):
             self._link.call(key, "DEL", key)
 
-    def sweep(self) -> None:
-        """Delete those that scripts have noted as unused."""
+    def sweep(self, noted: Sequence[str] = ()) -> None:
+        """Delete payloads that scripts have noted as unused: the given ones, or else all."""
         unused = self._keys.unused_payloads
-        while noted := self._link.call(unused, "SRANDMEMBER", unused, _SWEEP_AT_ONCE):
-            self.delete(list(filter(is_name, (name.decode("latin-1") for name in noted))))
-            self._link.call(unused, "SREM", unused, noted)
-            if len(noted) < _SWEEP_AT_ONCE:
+        while names := noted or self._some_unused():
+            deleted = []
+            for name in names:
+                with suppress(Unavailable):  # Its node is down, so it stays noted.
+                    self.delete([name] if is_name(name) else [])
+                    deleted.append(name.encode("latin-1"))
+            if deleted:
+                self._link.call(unused, "SREM", unused, deleted)
+            if noted or len(deleted) < _SWEEP_AT_ONCE:
                 return
+
+    def _some_unused(self) -> list[str]:
+        unused = self._keys.unused_payloads
+        names = self._link.call(unused, "SRANDMEMBER", unused, _SWEEP_AT_ONCE)
+        return [name.decode("latin-1") for name in names]

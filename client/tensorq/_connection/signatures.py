@@ -67,7 +67,7 @@ def _as_given_rows(inputs: object, signature: Signature) -> Tensors:
         spec = next(iter(signature.inputs.values())) if is_only else signature.inputs.get(name)
         if not (spec and spec.shape and spec.has_free_rows) or len(tensor.shape) >= len(spec.shape):
             continue
-        if spec.ragged:
+        if spec.ragged or spec.sparse:
             continue
         is_column = spec.shape[1:] in ((1,), (None,))
         if not (isinstance(tensor, np.ndarray) and tensor.ndim == 1 and is_column):

@@ -176,7 +176,7 @@ def test_a_reclaim_is_bounded_in_bytes_whatever_room_there_is(pair, redis, key):
 
 
 def test_dead_letters_are_bounded_in_bytes(pair, redis, key, monkeypatch):
-    monkeypatch.setattr("tensorq_broker.queue.consumer.MAX_DEAD_BYTES", 350_000)
+    monkeypatch.setattr("tensorq_broker.queue.settling.MAX_DEAD_BYTES", 350_000)
     for n in range(10):
         redis.xadd(key("requests"), {"id": n, "inputs": bytes(100_000)})
     lost = [Outcome.failure(bundle, "worker_lost", "gone") for bundle in claim(pair[0])]

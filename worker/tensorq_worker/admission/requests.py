@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.queue.bundles import Bundle
-from tensorq_broker.queue.consumer import Attempt, Outcome
 from tensorq_broker.queue.entries import arrival_ms
+from tensorq_broker.queue.settling import Attempt, Outcome
 from tensorq_broker.runs import runs
 from tensorq_broker.wire.tensors import Tensors
 
 from ..model.rows import cut
 from .fitting import Form
+from .packs import NotAPack, Pack, fit_pack
 from .served import ServedSignature, Version
 
 
@@ -28,6 +29,7 @@ class Checked:
     admitted: float
     attempt: Attempt = Attempt()  # noqa: RUF009
     next_row: int = 0  # The rows before it have gone into batches.
+    pack: Pack | None = None
 
     @property
     def rows(self) -> int:
@@ -75,15 +77,25 @@ def admit(
     for bundle in bundles:
         for start, stop in runs(list(map(len, bundle.inputs))):
             of_one_size = bundle.part(start, stop)
-            if stop - start > 1 and (request := _admit_together(of_one_size, version, now)):
+            may_join = stop - start > 1 and not bundle.options.parts
+            if may_join and (request := _admit_together(of_one_size, version, now)):
                 requests.append(request)
                 continue
             for one in of_one_size.each():
                 try:
                     requests.append(_admit_alone(one, version, now))
                 except Exception as problem:  # Whatever checking it raises, it is this one's fault.
-                    refusals.append(Outcome.failure(one, "invalid_input", problem))
+                    refusals.append(_refusal(one, problem))
     return requests, refusals
+
+
+def _refusal(one: Bundle, problem: Exception) -> Outcome:
+    is_sound_pack = one.options.parts and not isinstance(problem, NotAPack)
+    return Outcome.failure(one, "unpacked" if is_sound_pack else "invalid_input", problem)
+
+
+def too_large(size: int, limit: int) -> Malformed:
+    return Malformed(f"the inputs have {size:,} bytes; the limit is --max-request-bytes {limit}")
 
 
 def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | None:
@@ -100,12 +112,13 @@ def _admit_alone(one: Bundle, version: Version, now: float) -> Checked:
         raise Malformed(one.problem)
     (payload,), limit = one.inputs, version.settings.max_request_bytes
     if len(payload) > limit:
-        raise Malformed(
-            f"the inputs have {len(payload):,} bytes; the limit is --max-request-bytes {limit}"
-        )
+        raise too_large(len(payload), limit)
     served = version.choose(one.options.signature)
     if one.options.outputs:
         served.check_outputs(one.options.outputs)
+    if parts := one.options.parts:
+        inputs, form, pack = fit_pack(payload, parts, served, version.settings)
+        return Checked(one, served, inputs, form, (served, form.shapes), now, pack=pack)
     if one.is_json:
         inputs, form = served.fitter.fit_json(payload)
     else:

@@ -8,8 +8,10 @@ from typing import TypeVar
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
-from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Attempt, Consumer, Outcome, Refusal
+from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Consumer, Refusal
+from tensorq_broker.queue.payloads import MIN_BYTES
 from tensorq_broker.queue.records import ErrorCode
+from tensorq_broker.queue.settling import Attempt, Outcome
 from tensorq_broker.transport.backoff import persist
 
 from ..admission.requests import Checked, singles_of
@@ -65,6 +67,9 @@ class Attempts:
                 outcome = Outcome.failure(
                     outcome.bundle, "model_error", f"the outputs have {sizes}"
                 )
+            is_large = outcome.kind == "outputs" and len(outcome.values[0]) >= MIN_BYTES
+            if is_large and outcome.bundle.options.accepts == "payload":
+                outcome = self._beside_queue(outcome)
             # The script copies a lost request's inputs to the dead stream.
             moved = outcome.bundle.inputs if outcome.kind == "worker_lost" else outcome.values
             size = sum(map(len, moved))
@@ -84,12 +89,33 @@ class Attempts:
         model = self._consumer.keys.name
         if unsettled:
             log.info("not_ours_to_settle", model=model, requests=len(unsettled))
-        for bundle, kind, values in outcomes:
-            for part in bundle.without(unsettled) if unsettled else [bundle]:
-                self._meter.settled("done" if kind.startswith("outputs") else kind, len(part))
-                if kind in ("model_error", "worker_lost"):
-                    for request_id in part.request_ids:
-                        log.warning(kind, model=model, id=request_id, message=values[0].decode())
+        unused = []
+        for outcome in outcomes:
+            for ours in outcome.bundle.without(unsettled) if unsettled else [outcome.bundle]:
+                self._count(outcome, ours.request_ids)
+                if ours.options.payload and outcome.kind != "worker_lost":
+                    unused.append(ours.options.payload)
+        if unused:
+            with suppress(Unavailable):  # They stay noted, for any worker to delete.
+                self._consumer.payloads.sweep(unused)
+
+    def _count(self, outcome: Outcome, request_ids: list[str]) -> None:
+        tally = outcome.tally()
+        for name, calls in tally.items():
+            self._meter.settled(name, calls * len(request_ids))
+        own = [(outcome.kind, outcome.values[0].decode())] if outcome.kind in tally else []
+        for code, message in (*own, *outcome.part_failures):
+            for request_id in request_ids if code in ("model_error", "worker_lost") else ():
+                log.warning(code, model=self._consumer.keys.name, id=request_id, message=message)
+
+    def _beside_queue(self, outcome: Outcome) -> Outcome:
+        """Write large outputs as payloads, which expire just after their records."""
+        ttl_ms = (outcome.bundle.options.result_ttl_ms or self._consumer.result_ttl_ms) + 1000
+        try:
+            names = [self._consumer.payloads.write(value, ttl_ms) for value in outcome.values]
+        except Unavailable:  # A script can write them even over maxmemory.
+            return outcome
+        return outcome._replace(kind="outputs_payload", values=[name.encode() for name in names])
 
     def _persist(self, call: Callable[[], T]) -> T:
         return persist(call, give_up=self.abandoned.is_set)

@@ -1,9 +1,11 @@
 """After a step has raised: finding the requests that are at fault, or that the worker is."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from tensorq_broker.wire.tensors import Tensors
 
+from ..admission.packs import Pack
 from ..admission.served import ServedSignature
 from ..model.merging import Verdict
 from ..model.protocol import OutOfMemory, StepError
@@ -43,6 +45,20 @@ def isolate(
             _look_for_a_working_replica(served, requests[0])
         check_replicas(served)
     return [StepResult(1, rows, str(error) or type(error).__name__)]
+
+
+def isolate_parts(served: ServedSignature, inputs: Tensors, pack: Pack, message: str) -> StepResult:
+    """For a pack that has raised by itself: note its bad parts, and give the others' outputs."""
+    rows, places = pack.part_rows, iter(pack.remaining)
+    parts = [cut(inputs, start, start + rows) for start in range(0, count_rows(inputs), rows)]
+    answered = []
+    for result in isolate(served, parts, len(parts) * rows, True, StepError(message)):
+        for place in islice(places, result.requests):
+            if isinstance(result.outputs, str):
+                pack.fail(place, "model_error", result.outputs)
+        if not isinstance(result.outputs, str):
+            answered.append(result)
+    return rejoin(answered) if answered else StepResult(1, 0, message)
 
 
 def check_replicas(served: ServedSignature) -> None:

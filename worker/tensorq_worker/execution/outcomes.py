@@ -3,13 +3,15 @@
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
-from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Outcome
+from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES
+from tensorq_broker.queue.settling import Outcome
 from tensorq_broker.wire import codec, json_codec
-from tensorq_broker.wire.tensors import Ragged, Tensor, Tensors
+from tensorq_broker.wire.tensors import Tensors
 
+from ..admission.packs import pack_outcome
 from ..admission.requests import Checked, singles_of
 from ..model.replicas import size_of
-from ..model.rows import cut
+from ..model.rows import cut, only_row
 
 
 def outcomes_of(requests: Sequence[Checked], outputs: Tensors | str) -> Iterator[Outcome]:
@@ -18,7 +20,11 @@ def outcomes_of(requests: Sequence[Checked], outputs: Tensors | str) -> Iterator
     Large outputs are encoded only as they are asked for, so that few copies exist at a time.
     """
     if isinstance(outputs, str):
-        yield from (Outcome.failure(each.bundle, "model_error", outputs) for each in requests)
+        for each in requests:
+            if each.pack and not each.pack.remaining:
+                yield pack_outcome(each.bundle, each.pack, {})
+            else:
+                yield Outcome.failure(each.bundle, "model_error", outputs)
     elif len(requests) == len(requests[0].bundle) == 1:
         yield _outcome(requests[0], outputs)
     else:
@@ -30,7 +36,12 @@ def outcomes_of(requests: Sequence[Checked], outputs: Tensors | str) -> Iterator
 
 
 def _encoding(request: Checked) -> Hashable:
-    return request.form, request.bundle.options.outputs, request.bundle.is_json
+    return (
+        request.pack and id(request),
+        request.form,
+        request.bundle.options.outputs,
+        request.bundle.is_json,
+    )
 
 
 def _together(requests: list[Checked], outputs: Tensors) -> list[Outcome]:
@@ -59,18 +70,16 @@ def _outcome(one: Checked, outputs: Tensors) -> Outcome:
         outputs = served.padding.trim(outputs, one.inputs)
     if bundle.options.outputs:
         outputs = {name: outputs[name] for name in bundle.options.outputs}
+    if one.pack and not served.merging.verdict.merges:
+        return Outcome.failure(bundle, "unpacked", served.merging.verdict.reason)
+    if one.pack:
+        return pack_outcome(bundle, one.pack, outputs)
     if one.form.is_one_row:
         specs = served.signature.outputs
         outputs = {
-            name: _only_row(t) if specs[name].shape is None or specs[name].has_free_rows else t
+            name: only_row(t) if specs[name].shape is None or specs[name].has_free_rows else t
             for name, t in outputs.items()
         }
     if bundle.is_json:
         return Outcome(bundle, "outputs_json", [json_codec.encode(outputs).encode()])
     return Outcome(bundle, "outputs", [codec.encode(outputs)])
-
-
-def _only_row(tensor: Tensor) -> Tensor:
-    if tensor.shape[:1] != (1,):
-        return tensor
-    return tensor.values if isinstance(tensor, Ragged) else tensor[0, ...]

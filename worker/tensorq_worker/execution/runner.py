@@ -16,7 +16,7 @@ from ..model.replicas import size_of
 from ..model.rows import cut
 from ..telemetry.meter import Meter
 from .attempts import MAX_RESULT_BYTES, Attempts
-from .isolation import isolate
+from .isolation import isolate, isolate_parts
 from .outcomes import outcomes_of
 from .step import StepResult, merge, rejoin, run_once
 
@@ -137,8 +137,7 @@ class Runner:
             results = [StepResult(len(requests), rows, outputs)]
         except StepError as error:
             with slot:
-                inputs = [one.inputs for one in singles_of(requests)]
-                results = isolate(served, inputs, rows, may_spread, error)
+                results = _isolate(singles_of(requests), rows, error)
                 ended, has_raised = time.monotonic(), True
         step_ended(ended - began)
         self._meter.stepped(rows, began, ended)
@@ -163,6 +162,16 @@ class Runner:
         if not served.merging.verdict.is_final and request.form.shapes is not None:
             with self._slots:
                 served.merging.observe(_first_inputs(request))
+
+
+def _isolate(singles: list[Checked], rows: int, error: StepError) -> list[StepResult]:
+    served, may_spread, at = singles[0].served, singles[0].group is not None, 0
+    results = isolate(served, [one.inputs for one in singles], rows, may_spread, error)
+    for place, result in enumerate(results):
+        one, at = singles[at], at + result.requests
+        if one.pack and isinstance(result.outputs, str):
+            results[place] = isolate_parts(served, one.inputs, one.pack, result.outputs)
+    return results
 
 
 def _first_inputs(request: Checked) -> Tensors:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 
 from tensorq_broker.wire.signatures import Signature
-from tensorq_broker.wire.tensors import Ragged, Tensors
+from tensorq_broker.wire.tensors import Tensors
+from tensorq_broker.wire.tensors import size_of as tensor_size
 
 from ..telemetry.timer import StepTimer
 from .compiling import Compiled
@@ -93,11 +94,7 @@ class Replicas:
 
 def size_of(tensors: Tensors) -> int:
     """About the bytes that they take when encoded."""
-    size = 0
-    for tensor in tensors.values():
-        array = tensor.values if isinstance(tensor, Ragged) else tensor
-        size += array.size + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
-    return size
+    return sum(map(tensor_size, tensors.values()))
 
 
 def _declared_row_bytes(signature: Signature) -> float:

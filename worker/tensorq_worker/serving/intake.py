@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
-from tensorq_broker.queue.consumer import Attempt, Consumer
+from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.keys import Priority
+from tensorq_broker.queue.settling import Attempt, Outcome
 from tensorq_broker.transport.backoff import pauses
 
 from ..admission.requests import Checked, admit
@@ -21,6 +22,7 @@ from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
 from ..telemetry.meter import Meter
+from .fetching import Claimed, Fetcher
 from .gate import Gate
 from .suspects import Suspects
 
@@ -48,6 +50,7 @@ class Intake:
     def __post_init__(self) -> None:
         self._settings = self.current().settings
         self._suspects = Suspects(self._settings)
+        self._fetcher = Fetcher(self.consumer, self.leases, self._settings.max_request_bytes)
         # What an entry is expected to bring. Until one is seen, they are claimed singly.
         self._entry_rows, self._entry_bytes = float(self._settings.max_batch_size), 1
         self._stream_entries = self._stream_bytes = 0
@@ -63,15 +66,26 @@ class Intake:
                 self._recover()
                 rows, size = self.handoff.wait_for_room(self.priority, self._tick())
                 if rows and not self.stopping.is_set():
-                    self._claim(rows, size)
+                    self._take_more(rows, size - self._suspects.size)
                 waits = pauses()
             except Unavailable:
                 self.stopping.wait(next(waits))
+        self._fetcher.release()
         while self._suspects:
             self.leases.release(self._suspects.take()[0])
 
     def _tick(self) -> float:
         return _SHORT_TICK if self._is_recovering or self._suspects else _TICK
+
+    def _take_more(self, rows: int, size: int) -> None:
+        if size > 0 and self._fetcher.has_work():
+            self._take_in(self._fetcher.fetch(size))
+        elif size > 0 and not self._fetcher.is_full:
+            self._claim(rows, size)
+        else:
+            self._more_is_coming = False
+            self._take_in([])
+            self.stopping.wait(_SHORT_TICK)
 
     def _claim(self, rows: int, size: int) -> None:
         count = math.ceil(min(rows / self._entry_rows, self._entries_within(size), _MAX_CLAIM))
@@ -81,7 +95,9 @@ class Intake:
             self.priority, count, None if is_polling else self._block_ms()
         )
         self._more_is_coming = sum(map(len, bundles)) == count
-        self._take_in(self.leases.hold(bundles))
+        self._take_in(
+            [(bundle, bundle.options.attempts or None) for bundle in self.leases.hold(bundles)]
+        )
         if is_polling and not bundles:
             self.stopping.wait(_SHORT_TICK)
 
@@ -100,11 +116,19 @@ class Intake:
         # With none waiting, a short block saves the round trip that would find the stream empty.
         return round(_SHORT_TICK * 1000) if self.handoff.is_empty() else None
 
-    def _take_in(self, bundles: list[Bundle]) -> None:
+    def _take_in(self, claimed: list[Claimed]) -> None:
         if self.stopping.is_set():
-            self.leases.release(bundles)  # They are handed back.
+            self.leases.release(bundle for bundle, _ in claimed)  # They are handed back.
             return
-        requests = []
+        requests, bundles = [], []
+        for bundle, attempts in self._fetcher.sort_out(claimed):
+            if attempts is None:
+                bundles.append(bundle)
+            elif bundle.options.parts:  # Its client sends the parts again, as suspects.
+                lost = Outcome.failure(bundle, "worker_lost", "the pack's worker died or stalled")
+                self.attempts.settle([lost], Attempt())
+            else:
+                self._suspects.add([(one, attempts) for one in bundle.each()])
         if bundles:
             with self.gate:
                 requests = self._admit(bundles, self.current())
@@ -112,7 +136,7 @@ class Intake:
         if requests:
             load = sum([load_of(request, self._settings.max_batch_size) for request in requests])
             self._entry_rows = load / sum([len(request.bundle) for request in requests])
-        self.handoff.add(requests, self.priority, self._more_is_coming)
+        self.handoff.add(requests, self.priority, self._more_is_coming or self._fetcher.has_work())
 
     def _admit(self, bundles: list[Bundle], version: Version) -> list[Checked]:
         with self.meter.timer:
@@ -129,6 +153,7 @@ class Intake:
         count = 0 if self._suspects else max(self._suspects.group_size(2), _MIN_RECLAIM)
         while not self.stopping.is_set():
             room = self.handoff.room_to_reclaim(self.priority) - self._suspects.size
+            room = 0 if self._fetcher.has_work() else room
             wanted = max(0, count - len(self._suspects)) if room > 0 else 0
             if not ((wanted or is_due) and self._reclaim(wanted, room)):
                 break
@@ -150,9 +175,10 @@ class Intake:
             model, count = self.consumer.keys.name, sum(map(len, unstarted))
             self.meter.reclaims += count + len(suspects)
             log.info("reclaimed", model=model, unstarted=count, suspects=len(suspects))
-            self._suspects.add(suspects)
             self._more_is_coming = True
-            self._take_in(unstarted)
+            self._take_in([*suspects, *((one, one.options.attempts or None) for one in unstarted)])
+        if taken.unused_payloads and self.priority == "low":  # This intake can best afford a wait.
+            self.consumer.payloads.sweep()
         return has_found
 
     def _start_suspects(self, suspects: list[Bundle], number: int) -> None:

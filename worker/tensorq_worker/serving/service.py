@@ -8,9 +8,10 @@ from functools import partial
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.consumer import Consumer
-from tensorq_broker.queue.heartbeat import Heartbeat
+from tensorq_broker.queue.heartbeat import FEATURES, Heartbeat
 from tensorq_broker.queue.keys import PRIORITIES
 
+from ..admission.packs import takes_packs
 from ..admission.requests import Checked
 from ..admission.served import Version
 from ..batching.handoff import Handoff
@@ -69,7 +70,7 @@ class Service:
         self._keeper = self._thread("renew", self._keep_leases)
 
     def start(self) -> None:
-        self.consumer.join(self.version.model.signatures)
+        self.consumer.join(self.version.published)
         self._leases.begin()
         self._renew()
         for thread in (self._keeper, *self._runners, *self._intakes):
@@ -82,7 +83,7 @@ class Service:
         version.replicas.timer = self.meter.timer
         self.version = version
         with suppress(Unavailable):  # The next heartbeat publishes it.
-            self.consumer.join(version.model.signatures)
+            self.consumer.join(version.published)
         version.announce()
 
     def check_model(self) -> None:
@@ -181,6 +182,10 @@ class Service:
                 rows_per_replica=version.replicas.rows,
                 max_batch_size=self.settings.max_batch_size,
                 merging=[n for n, e in version.signatures.items() if e.merging.verdict.merges],
+                features=FEATURES,
+                packing=[
+                    n for n, each in version.signatures.items() if takes_packs(each, self.settings)
+                ],
                 lease_ms=round(self.settings.lease * 1000),
                 step_started_at=None if since is None else self.consumer.redis_ms(since),
             )

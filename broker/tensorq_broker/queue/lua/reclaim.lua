@@ -1,17 +1,17 @@
 -- reclaim: take over entries whose lease has run out, and remove consumers that are idle and empty.
--- KEYS: the stream, stats.
+-- KEYS: the stream, stats, the unused payloads.
 -- ARGV: worker, min_idle_ms, count, max_bytes, not_after.
--- Returns the stream's length and its size in bytes (0 if unknown), then for each entry taken: its
--- id, its fields, and how often it was delivered before.
+-- Returns the stream's length, its size in bytes (0 if unknown) and the number of unused payloads,
+-- then for each entry taken: its id, its fields, and how often it was delivered before.
 -- Past `not_after` nothing is taken: Redis has stalled, and no worker could renew meanwhile.
-local stream, stats = KEYS[1], KEYS[2]
+local stream, stats, unused = KEYS[1], KEYS[2], KEYS[3]
 local worker, min_idle, count = ARGV[1], ARGV[2], ARGV[3]
 local bytes_left, not_after = tonumber(ARGV[4]), tonumber(ARGV[5])
 
 allow_over_maxmemory(stream)
 local length = call('XLEN', stream)
 local usage = length > 0 and redis.pcall('MEMORY', 'USAGE', stream, 'SAMPLES', '4096')
-local replies = {length, type(usage) == 'number' and usage or 0}
+local replies = {length, type(usage) == 'number' and usage or 0, call('SCARD', unused)}
 if now_ms() > not_after then return replies end
 
 for _, pending in ipairs(call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', '+', count)) do
@@ -23,7 +23,7 @@ for _, pending in ipairs(call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', 
     if bytes_left <= 0 then break end
   end
 end
-if #replies > 2 then call('HINCRBY', stats, 'reclaimed', #replies - 2) end
+if #replies > 3 then call('HINCRBY', stats, 'reclaimed', #replies - 3) end
 
 for _, fields in ipairs(call('XINFO', 'CONSUMERS', stream, GROUP)) do
   local consumer = as_table(fields)

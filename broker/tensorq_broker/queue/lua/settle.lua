@@ -1,43 +1,52 @@
 -- settle: queued or running -> done or failed. Writes the record, removes the entry and wakes the
 -- client, for entries that this worker owns, and never over a settled record.
--- KEYS: the stream, stats, the dead stream, each request's record, then the inboxes.
--- ARGV: worker, priority, the first and last entry id, version, batch_rows, started_at, JSON of
---       counters to add, the most bytes of dead letters, the number of requests, each one's entry
---       id, each one's value, then for each group: count, kind, ttl, ids and sizes.
--- A group is the next `count` requests. Their kind is 'outputs' or 'outputs_json', or the error code
+-- KEYS: the stream, stats, the dead stream, the unused payloads, each request's record, then the
+--       inboxes.
+-- ARGV: worker, priority, the first and last entry id, version, batch_rows, started_at, details, the
+--       number of requests, each one's entry id, each one's value, then for each group: count, kind,
+--       ttl, ids and sizes.
+-- Details are JSON: `counters` to add, `max_dead_bytes`, and by entry id the names of `payloads` and
+-- the tallies of `packs`, which count their parts by `done` or by error code.
+-- A group is the next `count` requests. Their kind is a record's field for outputs, or the error code
 -- of which the value is the message. With `ids` they wake the next inbox, and with `sizes` too their
 -- outputs ride along.
 -- Returns the entries that this call did not settle.
 -- A repeat owns nothing, and so writes nothing.
-local stream, stats, dead = KEYS[1], KEYS[2], KEYS[3]
+local stream, stats, dead, unused = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
-local counters, max_dead_bytes = cjson.decode(ARGV[8]), tonumber(ARGV[9])
-local entries = arguments(10, tonumber(ARGV[10]))
-local values_at = 10 + #entries
+local details, entries = cjson.decode(ARGV[8]), arguments(9, tonumber(ARGV[9]))
+local counters, packs, payloads = details.counters, details.packs, details.payloads
+local records_at, values_at = 4, 9 + #entries
 
-local MAX_DEAD = '1000'
-local OUTPUTS = {outputs = true, outputs_json = true}
+local MAX_DEAD = 1000
+local OUTPUTS = {outputs = true, outputs_json = true, outputs_payload = true}
 
 allow_over_maxmemory(stream)
 local owns = ownership(entries, stream, worker, first, last)
 local left = {} -- The entries that stay in the stream.
 local now = integer(now_ms())
 
--- Drops the oldest dead letters while they take too many bytes, but never the newest.
+local function has_too_many_dead()
+  local count = call('XLEN', dead)
+  local usage = redis.pcall('MEMORY', 'USAGE', dead, 'SAMPLES', '0')
+  return count > MAX_DEAD or (count > 1 and type(usage) == 'number' and usage > details.max_dead_bytes)
+end
+
 local function trim_dead()
-  for keep = call('XLEN', dead) - 1, 1, -1 do
-    local usage = redis.pcall('MEMORY', 'USAGE', dead, 'SAMPLES', '0')
-    if type(usage) ~= 'number' or usage <= max_dead_bytes then return end
-    call('XTRIM', dead, 'MAXLEN', keep)
+  while has_too_many_dead() do
+    local oldest = call('XRANGE', dead, '-', '+', 'COUNT', 1)[1]
+    local payload = as_table(oldest[2]).payload
+    call('XDEL', dead, oldest[1])
+    if payload then call('SADD', unused, payload) end
   end
 end
 
 local function bury(entry, id, attempts, message)
   local found = call('XRANGE', stream, entry, entry)[1]
   if not found then return end
-  local command = {'XADD', dead, 'MAXLEN', MAX_DEAD, '*', 'id', id, 'entry', entry,
+  local command = {'XADD', dead, '*', 'id', id, 'entry', entry,
     'priority', priority, 'attempts', attempts, 'message', message}
-  local own = as_table({unpack(command, 6)})
+  local own = as_table({unpack(command, 4)})
   for name, value in pairs(as_table(found[2])) do
     -- unpack() has a limit, which no number of x- fields may reach.
     if not own[name] and (#command < 2000 or string.sub(name, 1, 2) ~= 'x-') and #command < 4000 then
@@ -46,6 +55,7 @@ local function bury(entry, id, attempts, message)
     end
   end
   call(unpack(command))
+  payloads[entry] = nil -- The letter keeps it, for a replay.
   trim_dead()
 end
 
@@ -83,11 +93,18 @@ local function fail(record, entry, code, message)
   call('HSET', record, 'state', 'failed', 'entry', entry, 'priority', priority, 'settled_at', now,
     'error', code, 'message', message)
   if not attempts then call('HSET', record, 'worker', worker, 'attempts', '0') end
-  if code == 'worker_lost' then bury(entry, id_of(record), attempts or '0', message) end
+  if code == 'worker_lost' and not packs[entry] then -- A pack's parts are sent again singly.
+    bury(entry, id_of(record), attempts or '0', message)
+  end
   return true
 end
 
-local unsettled, at, inbox_at = {}, 0, 3 + #entries
+local unsettled, at, inbox_at = {}, 0, records_at + #entries
+
+local function add_to_counters(outcome, calls)
+  counters[outcome] = (counters[outcome] or 0) + calls
+  if outcome ~= 'done' then counters.failed = (counters.failed or 0) + calls end
+end
 
 local function tell(count, ttl, all_ids, sizes)
   inbox_at = inbox_at + 1
@@ -100,8 +117,8 @@ local function tell(count, ttl, all_ids, sizes)
   local ids = {}
   for i = at + 1, at + count do
     -- The sender of a duplicate also hears of the first request's outcome, if that is in.
-    local is_news = not left[entries[i]] and SETTLED[call('HGET', KEYS[3 + i], 'state')]
-    if is_news then ids[#ids + 1] = id_of(KEYS[3 + i]) end
+    local is_news = not left[entries[i]] and SETTLED[call('HGET', KEYS[records_at + i], 'state')]
+    if is_news then ids[#ids + 1] = id_of(KEYS[records_at + i]) end
   end
   if #ids > 0 then wake(KEYS[inbox_at], ttl, 'ids', table.concat(ids, ',')) end
 end
@@ -109,26 +126,33 @@ end
 for group_at = values_at + #entries + 1, #ARGV, 5 do
   local count, kind, ttl, ids, sizes = unpack(ARGV, group_at, group_at + 4)
   local write, settled = OUTPUTS[kind] and succeed or fail, 0
+  local singles = 0
   local expires_at = integer(now + ttl) -- Cheaper for Redis than a time to live.
   count = tonumber(count)
   for i = at + 1, at + count do
-    local record, entry = KEYS[3 + i], entries[i]
+    local record, entry = KEYS[records_at + i], entries[i]
     if write(record, entry, kind, ARGV[values_at + i]) then
       call('PEXPIREAT', record, expires_at)
       settled = settled + 1
+      if packs[entry] then
+        for outcome, calls in pairs(packs[entry]) do add_to_counters(outcome, calls) end
+      else
+        singles = singles + 1
+      end
     else
       unsettled[#unsettled + 1] = entry
     end
   end
   if ids ~= '' then tell(count, tonumber(ttl), ids, settled == count and sizes or '') end
-  for _, name in ipairs(OUTPUTS[kind] and {'done'} or {'failed', kind}) do
-    counters[name] = (counters[name] or 0) + settled
-  end
+  if singles > 0 then add_to_counters(OUTPUTS[kind] and 'done' or kind, singles) end
   at = at + count
 end
 
 local answered = without(entries, left)
 remove_entries(stream, answered)
+for entry, payload in pairs(payloads) do
+  if not left[entry] then call('SADD', unused, payload) end
+end
 if #answered > 0 then
   for name, amount in pairs(counters) do call('HINCRBY', stats, name, integer(amount)) end
 end

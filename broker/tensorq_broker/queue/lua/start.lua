@@ -12,12 +12,14 @@ local expiries, entries = cjson.decode(ARGV[8]), arguments(8, #KEYS - 1)
 allow_over_maxmemory(stream)
 local owns = ownership(entries, stream, worker, first, last)
 local now = now_ms()
+-- A request that comes from a pack may have spent its attempts there.
+local is_past_the_last = tonumber(attempt) > tonumber(max_attempts)
 local started_at = integer(now)
 
 -- For a record that is not simply this entry's and queued. Returns a verdict, or else the attempt
 -- to write: none, if this call is a repeat.
 local function judge(record, entry, state, its_entry)
-  if not state then return nil, '1' end
+  if not state then return nil, attempt end
   if SETTLED[state] or its_entry ~= entry then return 'taken' end
   local its_priority, its_worker, before =
     unpack(call('HMGET', record, 'priority', 'worker', 'attempts'))
@@ -31,12 +33,13 @@ local replies, refused = {now}, {}
 for i = 1, #entries do
   local record, entry = KEYS[i + 1], entries[i]
   local found = call('HMGET', record, 'state', 'entry')
-  local is_queued, verdict, attempts = found[1] == 'queued' and found[2] == entry, nil, '1'
+  local is_queued, verdict, attempts = found[1] == 'queued' and found[2] == entry, nil, attempt
   if not owns(entry, is_queued) then
     verdict = 'not_owned'
   elseif not is_queued then
     verdict, attempts = judge(record, entry, found[1], found[2])
   end
+  if not verdict and attempts == attempt and is_past_the_last then verdict = 'spent' end
   if not verdict and attempts and expiries[entry] and now >= expiries[entry] then
     verdict = 'expired'
   end

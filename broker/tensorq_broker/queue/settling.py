@@ -1,0 +1,118 @@
+"""Outcomes, and how they are passed to settle.lua."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
+
+from ..errors import failure_text
+from ..runs import joined, runs
+from ..transport.resp import Argument, Names
+from .bundles import Bundle
+from .keys import Keys
+from .records import ErrorCode
+
+# A record's field for the outputs, or an error code. `unpacked` is only for packs.
+OutcomeKind = Literal["outputs", "outputs_json", "outputs_payload", "unpacked"] | ErrorCode
+
+# Outputs up to this size ride along with their wake-up, which saves the client a round trip.
+_MAX_RIDING_BYTES = 2**16
+# Past this the oldest dead letters go, though fewer than 1,000 are kept.
+MAX_DEAD_BYTES = 2**30
+
+
+class Outcome(NamedTuple):
+    bundle: Bundle
+    kind: OutcomeKind
+    values: list[bytes]  # Each request's outputs, or its error's message.
+    part_failures: Sequence[tuple[str, str]] = ()  # Of a pack: codes and messages.
+
+    @classmethod
+    def failure(cls, bundle: Bundle, code: OutcomeKind, cause: Exception | str) -> Self:
+        return cls(bundle, code, [failure_text(cause).encode()] * len(bundle))
+
+    def tally(self) -> dict[str, int]:
+        """How many calls each of its requests stands for, by `done` or by error code."""
+        parts = self.bundle.options.parts
+        if not self.kind.startswith("outputs"):
+            # A failed pack's parts are sent again, and counted then. But not if it was malformed.
+            return {} if parts and self.kind != "invalid_input" else {self.kind: 1}
+        tally = {"done": (parts or 1) - len(self.part_failures)}
+        for code, _ in self.part_failures:
+            tally[code] = tally.get(code, 0) + 1
+        return tally
+
+
+class Attempt(NamedTuple):
+    """What the requests of one settle have in common. All zero for those that never started."""
+
+    version: int = 0
+    number: int = 0
+    started_at: int = 0
+    batch_rows: int = 0
+
+
+@dataclass
+class _Group:
+    """Requests that settle alike, and wake one inbox."""
+
+    entry_ids: list[str] = field(default_factory=list)
+    request_ids: list[str] = field(default_factory=list)
+    values: list[bytes] = field(default_factory=list)
+
+
+def settle_command(
+    keys: Keys,
+    outcomes: Sequence[Outcome],
+    attempt: Attempt,
+    counters: Mapping[str, int],
+    default_ttl_ms: int,
+) -> tuple[list[Argument], list[Argument]]:
+    """The script's keys, and its arguments from the version on."""
+    grouped = _grouped(outcomes, default_ttl_ms)
+    request_ids = joined([group.request_ids for group in grouped.values()])
+    touched: list[Argument] = [keys.streams[outcomes[0].bundle.priority], keys.stats, keys.dead]
+    touched += (keys.unused_payloads, keys.records(request_ids))
+    arguments: list[Argument] = [attempt.version, attempt.batch_rows, attempt.started_at]
+    arguments += (_details(outcomes, counters), len(request_ids))
+    arguments.append(Names(joined([group.entry_ids for group in grouped.values()])))
+    arguments.append(joined([group.values for group in grouped.values()]))
+    for (reply, ttl_ms, kind), group in grouped.items():
+        sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
+        rides = kind == "outputs" and attempt.number == 1 and sum(sizes) <= _MAX_RIDING_BYTES
+        arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if rides else "")
+        if reply:
+            touched.append(keys.inbox(reply))
+    return touched, arguments
+
+
+def _details(outcomes: Sequence[Outcome], counters: Mapping[str, int]) -> str:
+    packs: dict[str, dict[str, int]] = {}
+    payloads = {}
+    for outcome in outcomes:
+        options, entry_ids = outcome.bundle.options, outcome.bundle.entry_ids
+        if options.parts:
+            packs |= dict.fromkeys(entry_ids, outcome.tally())
+        if options.payload:
+            payloads[entry_ids[0]] = options.payload
+    details = {"counters": counters, "packs": packs, "payloads": payloads}
+    return json.dumps({**details, "max_dead_bytes": MAX_DEAD_BYTES})
+
+
+def _grouped(
+    outcomes: Sequence[Outcome], default_ttl_ms: int
+) -> dict[tuple[str, int, OutcomeKind], _Group]:
+    grouped: dict[tuple[str, int, OutcomeKind], _Group] = defaultdict(_Group)
+    for bundle, kind, values, _ in outcomes:
+        ttl_ms = bundle.options.result_ttl_ms or default_ttl_ms
+        for start, stop in runs(bundle.replies):
+            group = grouped[bundle.replies[start], ttl_ms, kind]
+            group.entry_ids += bundle.entry_ids[start:stop]
+            group.request_ids += bundle.request_ids[start:stop]
+            group.values += values[start:stop]
+    return grouped
+
+
+def _listed(numbers: list[int]) -> str:
+    return "".join([f",{numbers[start]}" * (stop - start) for start, stop in runs(numbers)])[1:]

@@ -1,0 +1,201 @@
+"""Concurrent small calls travel as one entry, and each still gets only its own outcome."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tensorq
+from tensorq import AsyncClient
+from tensorq_broker.queue.producer import Producer
+from tensorq_broker.wire import codec
+from tensorq_worker.model.protocol import StepError
+from tests.chaos import history as h
+from tests.support.models import Function, Gated, row, spec, value
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """The number of parts in each pack that is sent."""
+    sent, submit = [], Producer.submit
+
+    def noting(self, requests, *rest):
+        sent.extend(filter(None, (each.terms.options.parts for each in requests)))
+        return submit(self, requests, *rest)
+
+    monkeypatch.setattr(Producer, "submit", noting)
+    return sent
+
+
+@pytest.fixture
+def together(server, namespace, packs):
+    """Predict `first` by itself, then all of `items` at once. Returns results and errors."""
+
+    def together(items, first=None, between=None, client_options=None, **options):
+        async def run():
+            async with AsyncClient(
+                server.url, namespace=namespace, **client_options or {}
+            ) as client:
+                await client.predict("m", items[0] if first is None else first)
+                between and between()
+                with client._session.channel("m")._tickets.lock:  # Holds the sender back.
+                    calls = [
+                        asyncio.ensure_future(client.predict("m", i, **options)) for i in items
+                    ]
+                    await asyncio.sleep(0)
+                return await asyncio.gather(*calls, return_exceptions=True)
+
+        return asyncio.run(run())
+
+    return together
+
+
+def test_calls_share_entries_no_larger_than_a_batch_and_are_counted_singly(
+    serve, client, together, packs
+):
+    running = serve(max_batch_size=16)
+    results = together([row(n) for n in range(40)])
+    assert (list(map(value, results)), packs) == ([*range(1, 80, 2)], [16, 16, 8])
+    assert all(r["y"].flags.owndata and r["y"].flags.writeable for r in results)
+    assert len({result.info.id for result in results}) == 40
+    counters = client.status("m").counters
+    assert (counters["done"], counters["started"], counters["rows"]) == (41, 41, 41)
+    until(lambda: running.service.meter.outcomes["done"] == 41)
+
+
+def test_any_mix_of_calls_gives_what_each_gives_alone(serve, together, packs):
+    def function(n, text):
+        return {"y": 2 * n, "sum": n.sum(axis=1), "text": text + b"!"}
+
+    ints, text = spec(None, None, dtype="int64"), spec(None, dtype="bytes")
+    outputs = {"y": ints, "sum": spec(None, dtype="int64"), "text": text}
+    serve(Function(function, {"n": ints, "text": text}, outputs), max_batch_size=8)
+    call = st.tuples(st.sampled_from([None, 0, 1, 3, 9]), st.integers(1, 2), st.binary(max_size=3))
+
+    @settings(max_examples=25)
+    @given(st.lists(call, min_size=1, max_size=30), st.sampled_from([None, ["sum"]]))
+    def check(calls, wanted):
+        items, expected = [], []
+        for serial, (rows, width, word) in enumerate(calls):
+            count = 1 if rows is None else rows
+            inputs = {
+                "n": np.arange(count * width).reshape(count, width) + 100 * serial,
+                "text": np.array([word] * count, object),
+            }
+            own = (0, ...) if rows is None else ...
+            items.append({name: tensor[own] for name, tensor in inputs.items()})
+            alone = function(**inputs)
+            expected.append({name: alone[name][own].tolist() for name in wanted or alone})
+        results = together(items, outputs=wanted)
+        assert [{name: t.tolist() for name, t in r.items()} for r in results] == expected
+
+    check()
+    assert packs
+
+
+def test_a_part_that_is_invalid_or_raises_fails_alone(serve, client, together, packs):
+    def picky(x):
+        if 13 in x:
+            raise StepError("unlucky")
+        return {"y": x}
+
+    serve(Function(picky))
+    results = together([np.float64([n]) for n in (1, 1e300, 13, 4, 13, 6)])
+    assert [type(each).__name__ for each in results] == [
+        *("Result", "InvalidInput", "ModelError", "Result", "ModelError", "Result")
+    ]
+    assert ([value(results[at]) for at in (0, 3, 5)], packs) == ([1, 4, 6], [6])
+    assert ("1e+300" in str(results[1]), str(results[2])) == (True, "unlucky")
+    counters = client.status("m").counters
+    assert [counters[n] for n in ("done", "failed", "invalid_input", "model_error")] == [4, 3, 1, 2]
+
+
+@pytest.mark.parametrize(("bad", "error"), [("a", "InvalidInput"), (13.0, "ModelError")])
+def test_all_parts_may_fail(serve, together, packs, bad, error):
+    def picky(x):
+        if 13 in x:
+            raise StepError("unlucky")
+        return {"y": x}
+
+    serve(Function(picky))
+    results = together([[bad]] * 3, first=row(1))
+    assert ([type(each).__name__ for each in results], packs) == ([error] * 3, [3])
+
+
+def test_a_pack_whose_rows_turn_out_to_mix_is_sent_again_singly(serve, client, together, packs):
+    serve(Function(lambda x: {"y": np.unique(x)[:, None]}))
+    results = together([row(n) for n in (5, 5, 2)], client_options={"resubmit": False})
+    assert (list(map(value, results)), packs) == ([5, 5, 2], [3])
+    assert (client.status("m").counters["done"], client.status("m").counters.get("failed")) == (
+        4,
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("worker", "client_options"),
+    [({"max_attempts": 1}, {}), ({"batching": "off"}, {}), ({}, {"pack": False})],
+)
+def test_nothing_is_packed_unless_both_sides_allow_it(
+    serve, together, packs, worker, client_options
+):
+    serve(**worker)
+    results = together([row(n) for n in range(5)], client_options=client_options)
+    assert (list(map(value, results)), packs) == ([1, 3, 5, 7, 9], [])
+
+
+def test_a_real_backlog_counts_requests(serve, client, packs):
+    serve(model := Gated())
+    with ThreadPoolExecutor(1) as threads:
+        results = threads.submit(list, client.map("m", [row(n) for n in range(200)]))
+        until(lambda: client.status("m").backlog == 200)
+        model.gate.set()
+        assert (len(results.result(30)), packs) == (200, [])
+
+
+def test_a_pack_is_cancelled_once_all_its_callers_have_given_up(serve, client, together, packs):
+    model = Gated()
+    model.gate.set()
+    serve(model, max_batch_size=4)
+
+    def block():
+        model.gate.clear()
+        client.submit_many("m", [np.zeros((4, 1))] * 4)
+
+    errors = together([row(n) for n in range(4)], between=block, timeout=0.3)
+    assert ([type(error) for error in errors], packs) == ([tensorq.WaitTimeout] * 4, [4])
+    assert (client.status("m").backlog, client.status("m").counters["cancelled"]) == (4, 4)
+    model.gate.set()
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"parts": 3}, "parts is 3"),
+        ({"parts": 0}, "parts is '0'"),
+        ({"parts": "many"}, "parts is 'many'"),
+        ({"parts": 2, "inputs": b"junk"}, "msgpack"),
+    ],
+)
+def test_a_parts_field_that_lies_is_invalid(serve, client, redis, key, fields, cause):
+    serve()
+    inputs = codec.encode_inputs(np.zeros((2, 1, 1), np.float32))
+    redis.xadd(key("requests"), {"id": "a", "inputs": inputs, **fields})
+    until(lambda: redis.exists(key("request:a")))
+    with pytest.raises(tensorq.InvalidInput, match=cause):
+        client.attach("m", "a").result(30)
+
+
+def test_a_part_that_kills_workers_dies_alone_within_its_attempts(fleet, client, together, packs):
+    for worker in [fleet.launch("--lease", "1s") for _ in range(4)]:
+        worker.ready()
+    items = [h.request(1000 + n, h.KILLS if n == 7 else h.FINE) for n in range(20)]
+    results = together(items)
+    assert (type(results.pop(7)), packs) == (tensorq.WorkerLost, [20])
+    assert [int(r["y"]) for r in results] == [h.answer(1000 + n) for n in range(20) if n != 7]
+    assert (len(list(fleet.history.events("died"))), client.status("m").dead) == (3, 1)
+    assert client.status("m").counters["failed"] == 1
