@@ -1,0 +1,159 @@
+"""Closed-loop load over HTTP and gRPC. Requests are encoded beforehand, and replies afterwards."""
+
+import asyncio
+import itertools
+import json
+import re
+import select
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from tensorq_gateway.codecs import protos
+
+from .loads import Run, mosec_connections
+
+_INFER = "inference.GRPCInferenceService/ModelInfer"
+_content_length = re.compile(rb"content-length: *(\d+)", re.IGNORECASE).search
+
+
+class Messages(NamedTuple):
+    """A request for each of a workload's inputs, and how to read a reply's one row."""
+
+    requests: list
+    read: Callable
+
+
+def for_mosec(workload):
+    requests = [_post("/inference", row.tobytes()) for row in workload.inputs]
+    return Messages(requests, lambda body: np.frombuffer(body, np.float32))
+
+
+def binary(workload, name):
+    """The Open Inference Protocol, as tritonclient sends it by default."""
+    tensor = _tensor(workload, name) | {
+        "parameters": {"binary_data_size": workload.inputs[0].nbytes}
+    }
+    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    path, length = _infer_path(workload), f"Inference-Header-Content-Length: {len(head)}\r\n"
+
+    def read(body):
+        _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+        return np.frombuffer(body[end:], np.float32)
+
+    return Messages([_post(path, head + row.tobytes(), length) for row in workload.inputs], read)
+
+
+def text(workload, name):
+    """The Open Inference Protocol, all in JSON."""
+    tensors = (_tensor(workload, name) | {"data": row.ravel().tolist()} for row in workload.inputs)
+    bodies = (json.dumps({"inputs": [tensor]}).encode() for tensor in tensors)
+    requests = [_post(_infer_path(workload), body) for body in bodies]
+    return Messages(requests, lambda body: json.loads(body)["outputs"][0]["data"])
+
+
+def protobuf(workload, name):
+    request, response = protos.classes_of(_INFER)
+    tensor = protos.message("inference.InputTensor")(**_tensor(workload, name)).SerializeToString()
+    fields = {"model_name": workload.name, "inputs": [tensor]}
+    return Messages(
+        [
+            request(**fields, raw_input_contents=[row.tobytes()]).SerializeToString()
+            for row in workload.inputs
+        ],
+        lambda reply: np.frombuffer(response.FromString(reply).raw_output_contents[0], np.float32),
+    )
+
+
+def over_http(port, messages, in_flight, seconds):
+    """A raw keep-alive socket for each request in flight."""
+    sent, done, poll, open_ = [], {}, select.epoll(), {}
+    connections = mosec_connections(port, in_flight, poll)
+    requests = _numbered(messages, seconds, sent)
+
+    def send_next(connection):
+        index, request = next(requests, (None, None))
+        if request is None:
+            del open_[connection.fileno()]
+            connection.close()
+        else:
+            open_[connection.fileno()] = (connection, index)
+            connection.sendall(request)
+
+    for connection in connections:
+        open_[connection.fileno()] = None
+        send_next(connection)
+    while open_:
+        if not (events := poll.poll(60)):
+            raise TimeoutError(f"port {port} stopped answering")
+        for descriptor, _ in events:
+            connection, index = open_[descriptor]
+            body = _reply(connection)
+            done[index] = (perf_counter(), body)
+            send_next(connection)
+    return _run(sent, done, messages)
+
+
+def over_grpc(port, messages, in_flight, seconds, connections=8):
+    sent, done = [], {}
+
+    async def caller(infer, requests):
+        for index, request in requests:
+            reply = await infer(request, timeout=60)
+            done[index] = (perf_counter(), reply)
+
+    async def main():
+        options = [("grpc.use_local_subchannel_pool", 1)]  # Or the channels share a connection.
+        channels = [
+            grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) for _ in range(connections)
+        ]
+        await asyncio.gather(*(channel.channel_ready() for channel in channels))
+        methods = itertools.cycle([channel.unary_unary(f"/{_INFER}") for channel in channels])
+        requests = _numbered(messages, seconds, sent)
+        await asyncio.gather(*(caller(next(methods), requests) for _ in range(in_flight)))
+        await asyncio.gather(*(channel.close() for channel in channels))
+
+    asyncio.run(main())
+    return _run(sent, done, messages)
+
+
+def _tensor(workload, name):
+    return {"name": name, "datatype": "FP32", "shape": [1, *workload.shape]}
+
+
+def _infer_path(workload):
+    return f"/v2/models/{workload.name}/infer"
+
+
+def _post(path, body, headers=""):
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
+
+
+def _numbered(messages, seconds, sent):
+    deadline = perf_counter() + seconds
+    for numbered in enumerate(itertools.cycle(messages.requests)):
+        if (now := perf_counter()) > deadline:
+            return
+        sent.append(now)
+        yield numbered
+
+
+def _reply(connection):
+    received = b""
+    while chunk := connection.recv(65536):
+        received += chunk
+        head, is_whole, body = received.partition(b"\r\n\r\n")
+        if is_whole and len(body) >= int(_content_length(head)[1]):
+            if head.startswith(b"HTTP/1.1 200"):
+                return body
+            break
+    raise ConnectionError(received)
+
+
+def _run(sent, done, messages):
+    answered, replies = zip(*(done[index] for index in range(len(sent))), strict=True)
+    return Run(sent, answered, list(map(messages.read, replies)))
