@@ -48,12 +48,12 @@ def survey(order: Order, signature: Signature, listing: Listing) -> Survey:
     fs = filesystem(order.source)[0]
     first, *others = [each for each in listing.files if each.size] or listing.files
     folders = [] if listing.is_one_file else _partition_names(listing)
-    hints = hints_for(order, signature, listing)
+    hints = _hints(order, signature, listing)
     with reading(location_of(fs, first.path)), open_reader(fs, first.path, hints) as reader:
-        choice = choose(order, signature, reader, folders)
+        choice = _choose(order, signature, reader, folders)
         scanned = [_scan(first, reader, choice, max_rows)]
         is_new = reader.needs_format_2(scanned[0].types) or not is_named_as_in_format_1(first.path)
-        in_order = set(reader.in_order)
+        in_order, hints = set(reader.in_order), replace(hints, first_dialect=reader.dialect)
 
     def scan(file: Listed) -> _Scanned | str:
         """The file's rows, or how its columns differ from the first file's."""
@@ -80,14 +80,14 @@ def survey(order: Order, signature: Signature, listing: Listing) -> Survey:
     return Survey(choice, manifest, chunks, is_new, "; ".join(filter(None, notes)))
 
 
-def hints_for(order: Order, signature: Signature, listing: Listing) -> Hints:
+def _hints(order: Order, signature: Signature, listing: Listing) -> Hints:
     """A CSV file's header does not have the names that its folders give."""
     hints = order.hints(signature)
     folders = [] if listing.is_one_file else _partition_names(listing)
     return replace(hints, names=[name for name in hints.names if not matching(name, folders)])
 
 
-def choose(order: Order, signature: Signature, reader: Reader, folders: Sequence[str]) -> Choice:
+def _choose(order: Order, signature: Signature, reader: Reader, folders: Sequence[str]) -> Choice:
     names = [*reader.names, *(name for name in folders if name not in reader.names)]
     return order.choose(signature, names, reader.in_order)
 
@@ -100,7 +100,7 @@ def choose_again(
     with reading(location_of(fs, first.path)), open_reader(fs, first.path, first.dialect) as reader:
         folders = [] if listing.is_one_file else _partition_names(listing)
         is_same = reader.agrees_with(order.hints(signature))
-        return choose(order, signature, reader, folders) if is_same else None
+        return _choose(order, signature, reader, folders) if is_same else None
 
 
 def _survey_files(order: Order, signature: Signature, listing: Listing, max_rows: int) -> Survey:
@@ -120,7 +120,7 @@ def _scan(file: Listed, reader: Reader, choice: Choice, max_rows: int) -> _Scann
 
 
 def _chunks(pieces: Iterable[Piece], max_rows: int) -> list[Chunk]:
-    """Small files share a chunk. Only a file's first piece can be joined to what came before."""
+    """Each piece is a chunk, except that small files share one."""
     chunks: list[Chunk] = []
     first_row, size = 0, 0.0
     for piece in pieces:

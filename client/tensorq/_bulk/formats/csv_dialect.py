@@ -30,6 +30,8 @@ class _Sample(NamedTuple):
 
 
 def sniff(file: File, hints: Hints) -> Dialect:
+    if dialect := _as_in_first_file(file, hints):
+        return dialect
     delimiters = [hints.delimiter] if hints.delimiter else _DELIMITERS
     samples = {each: _sample(file, each, hints.quotes) for each in delimiters}
     if not all(sample.records for sample in samples.values()):
@@ -61,6 +63,19 @@ def sniff(file: File, hints: Hints) -> Dialect:
 def numbered(width: int) -> list[str]:
     """The names of the columns of a file that has no header."""
     return [str(place + 1) for place in range(width)]
+
+
+def _as_in_first_file(file: File, hints: Hints) -> Dialect | None:
+    """Most files of a folder begin with the same header, and need no closer look."""
+    if not hints.first_dialect.get("data_offset"):
+        return None
+    dialect = Dialect(**hints.first_dialect)
+    with suppress(BadQuote):
+        for header in islice(records(file, 0, dialect), 1):
+            if header.cells == dialect.names != numbered(len(header.cells)):
+                quotes = hints.quotes is not False
+                return dialect._replace(data_offset=header.end, quotes=quotes, skips_spaces=False)
+    return None
 
 
 def _sample(file: File, delimiter: str, quotes: bool | None) -> _Sample:

@@ -26,6 +26,7 @@ class Hints:
     delimiter: str | None = None
     quotes: bool | None = None
     count_empty_rows: bool = False
+    first_dialect: dict[str, Any] = field(default_factory=dict)  # Of the folder's first file.
 
 
 # Hints when a file is first read; afterwards, the dialect that was found then.
