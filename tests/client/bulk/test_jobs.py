@@ -20,6 +20,7 @@ from tensorq._bulk.parts import Parts
 from tensorq_broker.queue.bulk_store import BulkStore
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
+from tensorq_broker.wire import signatures
 from tests.support import servers
 from tests.support.models import Function, Gated, spec
 from tests.support.processes import Process
@@ -176,8 +177,8 @@ def store(server, namespace):
 @pytest.mark.parametrize(
     ("inputs", "cause"),
     [
-        ({"a": spec(None, 1), "z": spec(None, 1)}, "'z'.*--map"),
-        ({"x": spec(None, 3)}, r"shape .*2\).* takes .*3\)"),
+        ({"a": spec(None, 1), "z": spec(None, 1)}, "no column 'z'.*--map z="),
+        ({"x": spec(None, 3)}, r"shape \(2\), and 'x' takes \(3\)"),
     ],
 )
 def test_columns_that_cannot_fit_are_refused_before_any_request(
@@ -186,7 +187,17 @@ def test_columns_that_cannot_fit_are_refused_before_any_request(
     serve(Function(inputs=inputs))
     with pytest.raises(tensorq.InvalidInput, match=cause):
         score("t.csv", "a,b\n1,2\n")
-    assert client.status("m").counters.get("failed", 0) <= 1
+    assert not any(client.status("m").counters.values())
+
+
+def test_one_row_is_tried_on_workers_that_do_not_say_what_they_fill_in(
+    serve, client, score, redis, key
+):
+    serve(model := Function(inputs={"a": spec(None, 1), "z": spec(None, 1)}))
+    redis.hset(key("model"), "signatures", signatures.dumps(model.signatures))
+    with pytest.raises(tensorq.InvalidInput, match=r"takes \['a', 'z'\]"):
+        score("t.csv", "a,b\n" + "1,2\n" * 50)
+    assert client.status("m").counters["failed"] == 1
 
 
 def test_a_mask_and_padding_are_left_to_the_workers(serve, score):
