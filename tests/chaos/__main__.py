@@ -8,7 +8,14 @@ from pathlib import Path
 
 from .run import LEASE, Run, Scenario
 
-DEATHS = {"kill": 10, "stall": 5, "terminate": 5, "poison": 2, "raise_in_batch": 4}
+DEATHS = {
+    "kill": 10,
+    "stall": 5,
+    "terminate": 5,
+    "poison": 1,
+    "poison_in_map": 1,
+    "raise_in_batch": 4,
+}
 SCENARIOS = [
     Scenario("deaths", DEATHS | {"drop_reply": 10, "restart_redis": 3}, 150_000),
     Scenario("survivors", {"stall": 4, "drop_reply": 20, "restart_redis": 4}, 80_000),
@@ -33,6 +40,7 @@ SCENARIOS = [
         env={"STEP_SECONDS": 0.05},
         flags=("--grace", "500ms"),
         shape=(640, 3),
+        must_occur=("undone",),
     ),
     Scenario(  # Inputs and outputs of 4 MB.
         "large",
@@ -43,6 +51,17 @@ SCENARIOS = [
         env={"WIDE": 1},
         flags=("--no-warm-up", "--batching", "on"),
         shape=(1, 500_000),
+        must_occur=("payloads",),
+    ),
+    Scenario(  # Inputs and outputs of 100 kB.
+        "payload-node",
+        {"lose_payload_node": 2, "kill": 1},
+        rate=60,
+        server="aof-cluster",
+        env={"WIDE": 1},
+        flags=("--no-warm-up", "--batching", "on"),
+        shape=(1, 12_500),
+        must_occur=("payloads",),
     ),
     Scenario("no-persistence", {"restart_redis": 4}, server="volatile"),
     Scenario("sentinel", {"fail_over": 2}, server="sentinel"),
@@ -56,8 +75,8 @@ def play(scenario, seed):
     problems = report.violations(scenario.redis_loses_writes)
     if scenario.name == "scaling" and report.reruns:
         problems["reruns"] = report.reruns
-    if scenario.name == "rolling" and (report.later_attempts or not report.undone):
-        problems["later_attempts, undone"] = report.later_attempts, report.undone
+    if scenario.name == "rolling" and report.later_attempts:
+        problems["later_attempts"] = report.later_attempts
     if report.slowest_recovery > LEASE + 2:
         problems["slowest_recovery"] = report.slowest_recovery
     print(
@@ -65,6 +84,7 @@ def play(scenario, seed):
         dict(run.fired),
     )
     print("  " + ", ".join(f"{name} {len(getattr(report, name))}" for name in FINDINGS))
+    print(f"  started in packs {report.packed:,}, with payloads {report.payloads:,}")
     print(f"  reruns {report.reruns}, starts undone {report.undone}", end="")
     print(f", reported unknown {report.unknown}", end="")
     print(f", slowest recovery from a kill {report.slowest_recovery:.2f} s (lease {LEASE} s)")

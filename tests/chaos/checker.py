@@ -15,6 +15,8 @@ class Report:
     reruns: int = 0  # Explained or not.
     undone: int = 0  # Starts that a worker took back as it stopped.
     later_attempts: int = 0  # Starts that counted as a second attempt, or a later one.
+    packed: int = 0  # Starts of requests that were parts of a pack.
+    payloads: int = 0  # Starts of requests whose inputs were a payload.
     unknown: int = 0  # Handles that were told that Redis had lost their request.
     slowest_recovery: float = 0.0  # From a kill to the settle of what the victim had started.
     lost: list = field(default_factory=list)
@@ -48,6 +50,8 @@ def check(events):
             for number in numbers:
                 starts[number].append(start)
             report.later_attempts += len(numbers) * (event.get("attempt", 1) > 1)
+            report.packed += event.get("packed", 0)
+            report.payloads += event.get("payloads", 0)
         elif kind == "undone":
             report.undone += len(numbers)
             for number in numbers:

@@ -1,10 +1,11 @@
 """The append-only history: one file of JSON lines for each process.
 
-Every event has `event`, `pid` and `at`. Requests are known by their number.
+Every event has `event`, `pid` and `at`. Requests are known by their number, and a pack counts as
+its parts.
 
     accepted  numbers                  a client is owed an outcome for each
     outcome   outcomes                 [number, answer or the error's name, a mark of the settle]
-    started   numbers, asked, redis_ms, attempt
+    started   numbers, asked, redis_ms, attempt, and how many came `packed` or as `payloads`
     undone    numbers                  a worker that stopped cleanly took their start back
     ran       numbers                  the model gave answers for them
     settled   numbers                  the settle script said that it wrote them

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import psutil
@@ -25,6 +25,7 @@ from .client import outcome
 from .fleet import Fleet
 
 LEASE = 2.0
+_PAYLOADS = "tq:payload/*"
 _EXPORT = """
 import sys, tensorflow as tf
 module = tf.Module()
@@ -46,11 +47,30 @@ class Scenario:
     env: dict = field(default_factory=dict)
     flags: tuple = ()
     models: tuple = ("m",)  # Each worker serves them all. Faulty requests go to the first.
+    must_occur: tuple = ("packed",)  # Counts of the report that must not be 0.
     shape: tuple = (1, 3)  # A request's rows, and the int64 values in each.
 
     @property
     def redis_loses_writes(self):
         return self.server in ("volatile", "sentinel")
+
+
+@contextmanager
+def _aof_cluster():
+    """Its nodes keep their keys over a restart, and go on serving while another is down."""
+    options = {
+        "appendonly": "yes",
+        "appendfsync": "always",
+        "cluster-require-full-coverage": "no",
+        "cluster-node-timeout": 2000,
+    }
+    with servers.cluster() as cluster:
+        for node in cluster.nodes:
+            for name, value in options.items():
+                node.redis.config_set(name, value)
+            node.redis.config_rewrite()
+        until(lambda: not any(n.redis.info()["aof_rewrite_in_progress"] for n in cluster.nodes))
+        yield cluster
 
 
 class Run(ExitStack):
@@ -79,11 +99,15 @@ class Run(ExitStack):
         for client in self._clients:
             assert client.exit_code() == 0, client.log
         until(lambda: not any(self._client.status(m).backlog for m in self.scenario.models))
+        self._check_payloads_are_gone()
         self._is_over.set()
         with self._replacing:
             for worker in self._workers:
                 assert worker.ready().stop() == 0, worker.log
-        return check(self._history.events())
+        report = check(self._history.events())
+        for name in self.scenario.must_occur:
+            assert getattr(report, name), f"the run shows nothing, since `{name}` is 0"
+        return report
 
     def kill(self):
         victim = self._random.choice(self._workers)
@@ -109,6 +133,17 @@ class Run(ExitStack):
     def poison(self):
         self._send_guilty(h.KILLS, "WorkerLost")
 
+    def poison_in_map(self):
+        """The client packs it with its neighbours, if answers are coming quickly."""
+        for guilty in (None, 8):
+            numbers = list(itertools.islice(self._numbers, 16))
+            requests = [h.request(n, h.KILLS * (at == guilty)) for at, n in enumerate(numbers)]
+            self._history.add("accepted", numbers=numbers)
+            if guilty:
+                self._history.add("accepted", numbers=[numbers[guilty]], deserves="WorkerLost")
+            results = self._client.map("m", requests, return_exceptions=True, timeout=90)
+            self._history.add("outcome", outcomes=list(map(outcome, numbers, results)))
+
     def raise_in_batch(self):
         self._send_guilty(h.RAISES, "ModelError")
 
@@ -132,6 +167,30 @@ class Run(ExitStack):
     def migrate_slot(self):
         assert self._server.migrate("tq:{m}:requests") > 0
 
+    def lose_payload_node(self):
+        """Kill a node that holds payloads and not the queue, for longer than a lease."""
+        others = [node for node in self._nodes if not node.redis.keys("tq:{m}:model")]
+        victim = self._random.choice(others)
+        until(lambda: victim.redis.keys(_PAYLOADS))
+        victim.kill()
+        time.sleep(2 * LEASE)
+        victim.start()
+
+    @property
+    def _nodes(self):
+        return getattr(self._server, "nodes", [self._server])
+
+    def _check_payloads_are_gone(self):
+        """All but those that expire: outputs that a lost worker wrote and never settled."""
+
+        def lasting():
+            found = [(n.redis, key) for n in self._nodes for key in n.redis.keys(_PAYLOADS)]
+            return [key for redis, key in found if redis.ttl(key) == -1]
+
+        with suppress(TimeoutError):
+            until(lambda: not lasting(), seconds=10)
+        assert lasting() == []
+
     def _send_guilty(self, action, deserved, ms=0):
         number = next(self._numbers)
         handle = self._client.submit("m", h.request(number, action, ms))
@@ -150,6 +209,7 @@ class Run(ExitStack):
             "volatile": servers.Server,
             "sentinel": servers.replicated,
             "cluster": servers.cluster,
+            "aof-cluster": _aof_cluster,
         }
         self._server = self.enter_context(open_server[scenario.server]())
         url = self._server.url
@@ -204,12 +264,11 @@ class Run(ExitStack):
         until(lambda: all(worker.is_alive and " ready " in worker.log for worker in self._workers))
         before = done()
         until(lambda: abs(done() - before) >= self.scenario.rate / 4)
-        nodes = getattr(self._server, "nodes", [self._server])
         with suppress(psutil.NoSuchProcess):
             self.memory.append(
                 {
                     "worker": max(psutil.Process(w.pid).memory_info().rss for w in self._workers),
                     "client": max(psutil.Process(c.pid).memory_info().rss for c in self._clients),
-                    "redis": max(node.redis.info("memory")["used_memory"] for node in nodes),
+                    "redis": max(node.redis.info("memory")["used_memory"] for node in self._nodes),
                 }
             )

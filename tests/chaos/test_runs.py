@@ -2,7 +2,7 @@ import pytest
 
 from .run import Run, Scenario
 
-EVERY_FAULT = ["kill", "stall", "terminate", "poison", "raise_in_batch", "restart_redis"]
+EVERY_FAULT = ["kill", "stall", "terminate", "poison_in_map", "raise_in_batch", "restart_redis"]
 
 
 def play(scenario, folder):
@@ -36,5 +36,5 @@ def test_scaling_by_sigterm_runs_each_request_once(tmp_path):
 def test_without_the_owner_check_a_run_fails(tmp_path):
     # Overloaded, so that a worker holds unstarted requests whenever it is stalled.
     env = {"WITHOUT_OWNER_CHECK": 1, "STEP_SECONDS": 0.1}
-    report = play(Scenario("sabotage", {"stall": 3}, rate=1200, env=env), tmp_path)
+    report = play(Scenario("sabotage", {"stall": 3}, rate=1200, env=env, must_occur=()), tmp_path)
     assert report.violations().keys() & {"settled_twice", "unexplained_reruns"}

@@ -87,29 +87,41 @@ def fit_payload(self, payload):
     return real_fit(self, payload)
 
 
-def numbers_of(bundles, but):
-    kept = [part for bundle in bundles for part in bundle.without(but)]
-    return [int(codec.decode(inputs)[""].flat[0]) for part in kept for inputs in part.inputs]
+def numbers_of(bundles, but=()):
+    return [
+        number
+        for bundle in bundles
+        for kept in bundle.without(but)
+        for inputs in kept.inputs
+        for number in codec.decode(inputs)[""].reshape(kept.options.parts or 1, -1)[:, 0].tolist()
+    ]
 
 
 def start(self, bundles, *arguments):
     asked = time.time()
     run, refused = real_start(self, bundles, *arguments)
-    started = numbers_of(bundles, but=refused)
     history.add(
-        "started", numbers=started, asked=asked, redis_ms=run.started_at, attempt=run.number
+        "started",
+        numbers=numbers_of(bundles, but=refused),
+        asked=asked,
+        redis_ms=run.started_at,
+        attempt=run.number,
+        packed=sum(len(bundle) * (bundle.options.parts or 0) for bundle in bundles),
+        payloads=sum(len(bundle) for bundle in bundles if bundle.options.payload),
     )
     return run, refused
 
 
 def undo_start(self, one, attempt):
-    history.add("undone", numbers=numbers_of([one], but=()))
+    history.add("undone", numbers=numbers_of([one]))
     real_undo(self, one, attempt)
 
 
 def settle(self, outcomes, *arguments):
     unsettled = real_settle(self, outcomes, *arguments)
-    history.add("settled", numbers=numbers_of([o.bundle for o in outcomes], but=unsettled))
+    # A failed pack has no tally: its parts are sent again, and settled then.
+    answered = [outcome.bundle for outcome in outcomes if outcome.tally()]
+    history.add("settled", numbers=numbers_of(answered, but=unsettled))
     return unsettled
 
 
