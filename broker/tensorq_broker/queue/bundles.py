@@ -1,4 +1,4 @@
-"""Claimed entries, held as columns, so that a worker pays once for many that are alike."""
+"""Claimed entries, held as columns, so that similar entries are parsed and checked once."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Bundle:
     def __len__(self) -> int:
         return len(self.entry_ids)
 
-    def part(self, start: int, stop: int) -> "Bundle":
+    def slice(self, start: int, stop: int) -> "Bundle":
         if stop - start == len(self.entry_ids):
             return self
         return Bundle(
@@ -51,11 +51,11 @@ class Bundle:
         )
 
     def each(self) -> list["Bundle"]:
-        return [self.part(place, place + 1) for place in range(len(self))]
+        return [self.slice(place, place + 1) for place in range(len(self))]
 
     def without(self, entry_ids: Container[str]) -> list["Bundle"]:
         kept = [entry_id not in entry_ids for entry_id in self.entry_ids]
-        return [self.part(start, stop) for start, stop in runs(kept) if kept[start]]
+        return [self.slice(start, stop) for start, stop in runs(kept) if kept[start]]
 
     def arrivals(self) -> list[tuple[int, int]]:
         """Each millisecond in which some arrived, and how many did. A pack counts its parts."""
@@ -86,7 +86,7 @@ def parse_bundles(raw: Sequence[RawEntry], priority: Priority) -> list[Bundle]:
 def _together(
     raw_ids: Sequence[bytes], columns: list[tuple[bytes, ...]], priority: Priority
 ) -> Bundle | None:
-    """The first entry's check stands for all, but for their names."""
+    """Parse the first entry, and check only the ids and inboxes of the others."""
     first = [column[0] for column in columns]
     has_reply = first[-2] == b"reply"
     if first[:3:2] != [b"id", b"inputs"] or not (has_reply or len(first) == 4):

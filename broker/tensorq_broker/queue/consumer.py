@@ -22,11 +22,12 @@ from .payloads import Payloads
 from .producer import Producer
 from .settling import Attempt, Outcome, settle_command
 
+# Why a request may not start; lua/start.lua explains each.
 Refusal = Literal["not_owned", "taken", "expired", "spent"]
 
 # The idle time of entries that were handed back: longer than any lease.
 HANDED_BACK_MS = 30 * 86_400_000
-# An entry that has outlived this many workers may be what kills them, though it never started.
+# If this many workers died after claiming an entry, it is a suspect even though it never started.
 _SUSPECT_DELIVERIES = 2
 # Redis serves nobody else during a script, and takes about 3 ms for each MB in one.
 MAX_SCRIPT_BYTES = 8 * 2**20
@@ -146,7 +147,7 @@ class Consumer:
     def start(
         self, bundles: Sequence[Bundle], version: int, max_attempts: int, attempt: int
     ) -> tuple[int, dict[str, Refusal]]:
-        """Returns Redis's time, and by entry id the refusals on those that may not run."""
+        """Returns Redis's time, and by entry id why a request may not run."""
         expiries = {
             entry: arrival_ms(entry) + bundle.options.expires_in_ms
             for bundle in bundles
@@ -169,7 +170,7 @@ class Consumer:
     def settle(
         self, outcomes: Sequence[Outcome], attempt: Attempt, counters: Mapping[str, int]
     ) -> set[str]:
-        """Returns the entries whose outcome was not this worker's to write."""
+        """Returns the entries that were not settled, such as those whose lease was lost."""
         keys, arguments = settle_command(self.keys, outcomes, attempt, counters, self.result_ttl_ms)
         scope = self._scope([outcome.bundle for outcome in outcomes])
         return {entry.decode() for entry in self._run(scripts.SETTLE, keys, scope + arguments)}

@@ -16,8 +16,8 @@ from .records import ErrorCode
 # A record's field for the outputs, or an error code. `unpacked` is only for packs.
 OutcomeKind = Literal["outputs", "outputs_json", "outputs_payload", "unpacked"] | ErrorCode
 
-# Outputs up to this size ride along with their wake-up, which saves the client a round trip.
-_MAX_RIDING_BYTES = 2**16
+# Outputs up to this size are sent inside the wake-up, which saves the client a round trip.
+_MAX_INLINE_BYTES = 2**16
 # Past this the oldest dead letters go, though fewer than 1,000 are kept.
 MAX_DEAD_BYTES = 2**30
 
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """What the requests of one settle have in common. All zero for those that never started."""
+    """One start of some requests. All zero for requests that were never started."""
 
     version: int = 0
     number: int = 0
@@ -80,8 +80,8 @@ def settle_command(
     arguments.append(joined([group.values for group in grouped.values()]))
     for (reply, ttl_ms, kind), group in grouped.items():
         sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
-        rides = kind == "outputs" and attempt.number == 1 and sum(sizes) <= _MAX_RIDING_BYTES
-        arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if rides else "")
+        fits = kind == "outputs" and attempt.number == 1 and sum(sizes) <= _MAX_INLINE_BYTES
+        arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if fits else "")
         if reply:
             touched.append(keys.inbox(reply))
     return touched, arguments

@@ -10,7 +10,7 @@ from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.entries import Options
 from tensorq_worker.admission.fitting import Form
 from tensorq_worker.admission.requests import Checked
-from tensorq_worker.batching.handoff import Ended, Handoff
+from tensorq_worker.batching.handoff import Handoff
 from tensorq_worker.batching.scheduler import AUTO_TIMEOUT, BatchPolicy, Scheduler
 
 
@@ -155,5 +155,5 @@ class TestTheEndOfTheHandoff:
         handoff.end()
         handoff.end()
         assert handoff.take() is None
-        with pytest.raises(Ended):
+        with pytest.raises(RuntimeError, match="after the end"):
             handoff.add([checked()], "normal", more_is_coming=False)

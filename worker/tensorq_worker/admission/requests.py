@@ -16,18 +16,20 @@ from .fitting import Form
 from .packs import NotAPack, Pack, fit_pack
 from .served import ServedSignature, Version
 
+_UNSTARTED = Attempt()
+
 
 @dataclass(slots=True, eq=False)
 class Checked:
-    """One request; or several that may merge and have one form, with their rows joined."""
+    """A request that has passed its checks; or several of one form, with their rows joined."""
 
     bundle: Bundle
     served: ServedSignature
     inputs: Tensors
     form: Form  # Of each request.
     group: Hashable | None  # Requests of one group may share a step. None runs whole and alone.
-    admitted: float
-    attempt: Attempt = Attempt()  # noqa: RUF009
+    admitted: float  # When it was checked, in seconds on Redis's clock.
+    attempt: Attempt = _UNSTARTED
     next_row: int = 0  # The rows before it have gone into batches.
     pack: Pack | None = None
 
@@ -49,34 +51,28 @@ class Checked:
         """In seconds; never in the future, whatever its entry's id says."""
         return min(arrival_ms(self.bundle.entry_ids[0]) / 1000, self.admitted)
 
-    def part(self, start: int, stop: int) -> "Checked":
+    def slice(self, start: int, stop: int) -> "Checked":
         """Some of its requests."""
         if stop - start == len(self.bundle):
             return self
-        inputs = cut(self.inputs, start * self.form.rows, stop * self.form.rows)
-        bundle = self.bundle.part(start, stop)
-        return Checked(
-            bundle, self.served, inputs, self.form, self.group, self.admitted, self.attempt
-        )
+        rows = cut(self.inputs, start * self.form.rows, stop * self.form.rows)
+        some = self.bundle.slice(start, stop)
+        return Checked(some, self.served, rows, self.form, self.group, self.admitted, self.attempt)
 
 
 def singles_of(requests: list[Checked]) -> list[Checked]:
-    """A request for each of their requests."""
-    return [
-        request.part(place, place + 1)
-        for request in requests
-        for place in range(len(request.bundle))
-    ]
+    """The same requests, with one `Checked` for each."""
+    return [each.slice(at, at + 1) for each in requests for at in range(len(each.bundle))]
 
 
 def admit(
     bundles: list[Bundle], version: Version, now: float
 ) -> tuple[list[Checked], list[Outcome]]:
-    """Decode and check requests. Returns the requests, and the failure of each bad request."""
-    requests, refusals = [], []
+    """Decode and check requests. Returns the good ones, and a failure for each bad one."""
+    requests, failures = [], []
     for bundle in bundles:
         for start, stop in runs(list(map(len, bundle.inputs))):
-            of_one_size = bundle.part(start, stop)
+            of_one_size = bundle.slice(start, stop)
             may_join = stop - start > 1 and not bundle.options.parts
             if may_join and (request := _admit_together(of_one_size, version, now)):
                 requests.append(request)
@@ -84,12 +80,12 @@ def admit(
             for one in of_one_size.each():
                 try:
                     requests.append(_admit_alone(one, version, now))
-                except Exception as problem:  # Whatever checking it raises, it is this one's fault.
-                    refusals.append(_refusal(one, problem))
-    return requests, refusals
+                except Exception as problem:  # Any error in checking fails only this request.
+                    failures.append(_failure(one, problem))
+    return requests, failures
 
 
-def _refusal(one: Bundle, problem: Exception) -> Outcome:
+def _failure(one: Bundle, problem: Exception) -> Outcome:
     is_sound_pack = one.options.parts and not isinstance(problem, NotAPack)
     return Outcome.failure(one, "unpacked" if is_sound_pack else "invalid_input", problem)
 
@@ -99,8 +95,8 @@ def too_large(size: int, limit: int) -> Malformed:
 
 
 def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | None:
-    with suppress(Exception):  # Admitting them alone finds out whose fault it is.
-        first = _admit_alone(bundle.part(0, 1), version, now)
+    with suppress(Exception):  # They are then checked one by one, to find the bad one.
+        first = _admit_alone(bundle.slice(0, 1), version, now)
         shares_steps = first.group is not None and first.rows < version.settings.max_batch_size
         if shares_steps and (inputs := first.served.fitter.fit_alike(bundle.inputs)):
             return Checked(bundle, first.served, inputs, first.form, first.group, now)
@@ -119,9 +115,7 @@ def _admit_alone(one: Bundle, version: Version, now: float) -> Checked:
     if parts := one.options.parts:
         inputs, form, pack = fit_pack(payload, parts, served, version.settings)
         return Checked(one, served, inputs, form, (served, form.shapes), now, pack=pack)
-    if one.is_json:
-        inputs, form = served.fitter.fit_json(payload)
-    else:
-        inputs, form = served.fitter.fit_payload(payload)
+    fit = served.fitter.fit_json if one.is_json else served.fitter.fit_payload
+    inputs, form = fit(payload)
     merges = served.merging.verdict.merges and form.shapes is not None
     return Checked(one, served, inputs, form, (served, form.shapes) if merges else None, now)

@@ -18,11 +18,9 @@ _AHEAD_BELOW_SECONDS = 0.25
 _YIELD_SECONDS = 0.0003
 
 
-class Ended(Exception):
-    pass
-
-
 class Handoff:
+    """The scheduler under a lock, and the count of steps that are running."""
+
     def __init__(self, policy: BatchPolicy, clock: Callable[[], float]) -> None:
         self.last_step_seconds: float | None = None
         self.one_at_a_time = False  # For a model that writes state.
@@ -34,7 +32,7 @@ class Handoff:
         self._has_room = {priority: threading.Condition(lock) for priority in PRIORITIES}
         self._is_quiet = threading.Condition(lock)
         self._idle = 0  # Threads that wait in `take`.
-        self._dealt: deque[Batch] = deque()  # Taken for such a thread.
+        self._dealt: deque[Batch] = deque()  # Batches set aside for those threads.
         self._stepping = 0  # Batches taken whose step has not ended.
         self._unsettled = 0  # Batches taken that are not settled.
         self._is_ended = False
@@ -62,7 +60,7 @@ class Handoff:
     def add(self, requests: list[Checked], priority: Priority, more_is_coming: bool) -> None:
         with self._lock:
             if self._is_ended:
-                raise Ended("nothing can be added after the end")
+                raise RuntimeError("nothing can be added after the end")
             self._scheduler.is_fetching[priority] = more_is_coming
             self._scheduler.add(requests, priority)
             # Taking it here makes room at once, so this thread need not sleep and be woken.
@@ -88,7 +86,7 @@ class Handoff:
             return self._dealt.popleft()
 
     def step_ended(self, batch: Batch, seconds: float | None) -> None:
-        """`None` if nothing in the batch was left to run."""
+        """`seconds` is `None` if no request of the batch was left to run."""
         with self._lock:
             is_next_waiting = self._stepping > self._concurrency
             self._stepping -= 1
@@ -125,9 +123,8 @@ class Handoff:
 
     def withdraw(self, keep_begun: bool) -> list[Checked]:
         with self._lock:
-            requests = self._scheduler.withdraw(keep_begun)
             self._has_work.notify_all()
-            return requests
+            return self._scheduler.withdraw(keep_begun)
 
     def _is_free(self) -> bool:
         return self._stepping < (1 if self.one_at_a_time else self._concurrency)

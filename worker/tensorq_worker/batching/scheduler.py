@@ -1,4 +1,4 @@
-"""Which rows go into the next step, and when. No threads, no clock, and no look at tensors."""
+"""Which rows go into the next step, and when. It has no threads, clock or tensors."""
 
 import math
 from collections import deque
@@ -11,7 +11,7 @@ from tensorq_broker.queue.keys import PRIORITIES, Priority
 from ..admission.requests import Checked
 
 AUTO_TIMEOUT = 0.002
-_AUTO_MEMORY = 0.05  # How long the last batch says something about the traffic.
+_AUTO_MEMORY = 0.05  # Seconds for which the last batch's size predicts the next one's.
 _HOLD_BATCHES = 4  # Batches' worth of rows that may wait, while no group has a full one.
 _HOLD_LONG = 3  # Long requests that a worker may hold; with fewer, it goes on claiming.
 
@@ -43,7 +43,7 @@ class BatchPolicy:
 class Batch(NamedTuple):
     requests: list[Checked]
     rows: int
-    span: tuple[int, int] | None = None  # The rows to run, if its one request takes several steps.
+    span: tuple[int, int] | None = None  # For a piece of a long request: which of its rows to run.
 
     @property
     def is_continued(self) -> bool:
@@ -118,7 +118,7 @@ class Scheduler:
         return (rows, size) if rows > 0 else (0, 0)
 
     def take(self, now: float, ahead: bool = False) -> Batch | None:
-        """The batch that is due. `ahead` of a free replica, only a full one that needs a start."""
+        """The batch that is due. `ahead` asks while a step runs, and gets only a full, new one."""
         for priority in PRIORITIES:
             groups = self._groups[priority]
             due = [key for key, at in self._due_times(priority) if at <= now]
@@ -224,8 +224,8 @@ class Scheduler:
             and head.form.rows <= room
         ):
             count = room // head.form.rows
-            requests.append(head.part(0, count))
-            group.requests[0] = head.part(count, len(head.bundle))
+            requests.append(head.slice(0, count))
+            group.requests[0] = head.slice(count, len(head.bundle))
             group.load -= requests[-1].rows
         self._bytes[priority] -= sum(request.size for request in requests)
         if not group.requests:

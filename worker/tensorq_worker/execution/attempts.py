@@ -1,10 +1,9 @@
 """Starting and settling requests in Redis, and counting both."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
@@ -20,10 +19,14 @@ from ..telemetry import log
 from ..telemetry.meter import Meter
 from .leases import Leases
 
-T = TypeVar("T")
-
 # Redis refuses a value over 512 MiB by closing the connection, which would look like an outage.
 MAX_RESULT_BYTES = 256 * 2**20
+_FAILURES: dict[Refusal, tuple[ErrorCode, str]] = {
+    "expired": ("expired", "no worker started it within {ms} ms"),
+    "spent": ("worker_lost", "its worker died or stalled in each of {attempts} attempt(s)"),
+    # The record is the earlier request's, so settling only removes this entry.
+    "taken": ("invalid_input", "its id was taken by an earlier request"),
+}
 
 
 class Attempts:
@@ -38,17 +41,20 @@ class Attempts:
         self._settings, self._meter = settings, meter
 
     def start(
-        self, bundles: Sequence[Bundle], version: int, attempt: int = 1
+        self, bundles: Sequence[Bundle], version: int, number: int = 1
     ) -> tuple[Attempt, Collection[str]]:
-        """For one priority. Returns the entries that may not run, which are dealt with."""
-        now, refusals = self._persist(
-            partial(self._consumer.start, bundles, version, self._settings.max_attempts, attempt)
-        )
+        """Start requests of one priority. Also returns those refused, which need nothing more."""
+        start = partial(self._consumer.start, bundles, version, self._settings.max_attempts, number)
+        now, refusals = persist(start, give_up=self.abandoned.is_set)
         if refusals:
-            self._drop([one for bundle in bundles for one in bundle.each()], refusals)
+            singles = {one.entry_ids[0]: one for bundle in bundles for one in bundle.each()}
+            failures = [
+                f for entry, why in refusals.items() for f in self._drop(singles[entry], why)
+            ]
+            self.settle(failures, Attempt())
             bundles = [part for bundle in bundles for part in bundle.without(refusals)]
         self._meter.started(now, [each for bundle in bundles for each in bundle.arrivals()])
-        return Attempt(version, attempt, now), refusals
+        return Attempt(version, number, now), refusals
 
     def undo(self, requests: list[Checked]) -> None:
         """Let go of unfinished requests at a clean stop. Their start costs no attempt."""
@@ -64,9 +70,7 @@ class Attempts:
         for outcome in outcomes:
             if len(outcome.values[0]) > MAX_RESULT_BYTES:
                 sizes = f"{len(outcome.values[0]):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
-                outcome = Outcome.failure(
-                    outcome.bundle, "model_error", f"the outputs have {sizes}"
-                )
+                outcome = Outcome.failure(outcome.bundle, "model_error", f"its result has {sizes}")
             is_large = outcome.kind == "outputs" and len(outcome.values[0]) >= MIN_BYTES
             if is_large and outcome.bundle.options.accepts == "payload":
                 outcome = self._beside_queue(outcome)
@@ -84,7 +88,8 @@ class Attempts:
         if not outcomes:
             return
         counters = self._meter.take_unreported()
-        unsettled = self._persist(partial(self._consumer.settle, outcomes, attempt, counters))
+        settle = partial(self._consumer.settle, outcomes, attempt, counters)
+        unsettled = persist(settle, give_up=self.abandoned.is_set)
         self._leases.release([outcome.bundle for outcome in outcomes])
         model = self._consumer.keys.name
         if unsettled:
@@ -117,24 +122,11 @@ class Attempts:
             return outcome
         return outcome._replace(kind="outputs_payload", values=[name.encode() for name in names])
 
-    def _persist(self, call: Callable[[], T]) -> T:
-        return persist(call, give_up=self.abandoned.is_set)
-
-    def _drop(self, singles: list[Bundle], refusals: Mapping[str, Refusal]) -> None:
-        failures = []
-        for one in singles:
-            refusal = refusals.get(one.entry_ids[0])
-            if refusal == "not_owned":
-                self._leases.release([one])
-            elif refusal:
-                failures.append(Outcome.failure(one, *self._failure(one, refusal)))
-        self.settle(failures, Attempt())
-
-    def _failure(self, one: Bundle, refusal: Refusal) -> tuple[ErrorCode, str]:
-        if refusal == "expired":
-            return "expired", f"no worker started it within {one.options.expires_in_ms} ms"
-        if refusal == "spent":
-            attempts = self._settings.max_attempts
-            return "worker_lost", f"its worker died or stalled in each of {attempts} attempt(s)"
-        # Settling only drops such an entry: the record is another's.
-        return "invalid_input", "its id was taken by an earlier request"
+    def _drop(self, one: Bundle, refusal: Refusal) -> list[Outcome]:
+        """Let go of a request that may not start, or else return its failure."""
+        if refusal == "not_owned":
+            self._leases.release([one])
+            return []
+        code, message = _FAILURES[refusal]
+        facts = {"ms": one.options.expires_in_ms, "attempts": self._settings.max_attempts}
+        return [Outcome.failure(one, code, message.format(**facts))]

@@ -13,8 +13,6 @@ from ..model.replicas import Misaligned
 from ..model.rows import count_rows, cut
 from .step import StepResult, merge, rejoin, run_once
 
-__all__ = ["Broken", "check_replicas", "isolate", "merge", "run_once"]
-
 
 class Broken(Exception):
     """An input that has worked now raises: the fault is the worker's, not a request's."""

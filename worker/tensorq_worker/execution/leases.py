@@ -22,7 +22,7 @@ class Leases:
         self._may_reclaim_from = 0.0
 
     def hold(self, bundles: Iterable[Bundle]) -> list[Bundle]:
-        """Returns what was not held already."""
+        """Renew their leases from now on. Returns those that were not held already."""
         new = []
         with self._lock:
             for bundle in bundles:
@@ -53,7 +53,7 @@ class Leases:
         self._renewed_at = now
 
     def reclaim_terms(self) -> tuple[int, float]:
-        """The idle time, in ms, past which an entry may be taken, and until when that holds."""
+        """How long, in ms, an entry must be idle to be reclaimed; and the time to do it by."""
         now, lease = time.monotonic(), self._settings.lease
         steady_until = self._renewed_at + lease / 2
         if self._may_reclaim_from <= now < steady_until:
@@ -61,7 +61,7 @@ class Leases:
         return HANDED_BACK_MS, now + lease
 
     def hand_back_unheld(self) -> int:
-        """Includes entries whose claim's reply was lost."""
+        """Hand back what is owned in Redis but not held: released, or claimed in a lost reply."""
         return self._consumer.hand_back(keep=self._snapshot())
 
     def _snapshot(self) -> dict[Priority, list[str]]:

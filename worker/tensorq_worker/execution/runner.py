@@ -175,4 +175,4 @@ def _isolate(singles: list[Checked], rows: int, error: StepError) -> list[StepRe
 
 
 def _first_inputs(request: Checked) -> Tensors:
-    return merge(request.served, [request.part(0, 1).inputs])
+    return merge(request.served, [request.slice(0, 1).inputs])

@@ -8,18 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
 from typing import Any, Protocol, get_args
 
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, core, generate_latest
+from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
 from tensorq_broker.admin.inspector import Inspector
@@ -32,19 +22,22 @@ from .meter import Meter
 
 _REDIS_WAIT = 0.5  # Seconds that a scrape waits for the figures that come from Redis.
 
-_HISTOGRAMS = {
-    "batch_rows": "Rows in a step.",
-    "queue_seconds": "From a request's arrival in Redis to its start.",
-    "step_seconds": "Time in the model, for one step.",
-}
-_GAUGES = {
-    "version": "The version being served.",
-    "model_up": "0 while the model is out of service, after it broke or crashed.",
-    "redis_up": "1 if the last lease renewal reached Redis.",
-    "step_age_seconds": "How long the oldest running step has run.",
-    "backlog": "Unanswered requests, of all workers.",
-    "oldest_queued_seconds": "The wait of the oldest request that no worker holds.",
-    "dead_letters": "Requests in the dead stream.",
+_COUNTER, _GAUGE = core.CounterMetricFamily, core.GaugeMetricFamily
+_HISTOGRAM = core.HistogramMetricFamily
+_METRICS: dict[str, tuple[Any, str]] = {
+    "requests": (_COUNTER, "Requests settled by this worker."),
+    "reclaims": (_COUNTER, "Entries taken over."),
+    "busy_seconds": (_COUNTER, "Time in steps; its rate is the devices' busy share."),
+    "batch_rows": (_HISTOGRAM, "Rows in a step."),
+    "queue_seconds": (_HISTOGRAM, "From a request's arrival in Redis to its start."),
+    "step_seconds": (_HISTOGRAM, "Time in the model, for one step."),
+    "version": (_GAUGE, "The version being served."),
+    "model_up": (_GAUGE, "0 while the model is out of service, after a failure."),
+    "redis_up": (_GAUGE, "1 if the last lease renewal reached Redis."),
+    "step_age_seconds": (_GAUGE, "How long the oldest running step has run."),
+    "backlog": (_GAUGE, "Unanswered requests, of all workers."),
+    "oldest_queued_seconds": (_GAUGE, "The longest wait of an unclaimed request."),
+    "dead_letters": (_GAUGE, "Requests in the dead stream."),
 }
 
 
@@ -100,48 +93,25 @@ class MetricsPort(Collector):
             raise SettingError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[core.Metric]:
         services = self.worker.services if self.worker else []
         statuses = self._statuses([service.name for service in services])
-        labels = ["model"]
-        requests = CounterMetricFamily(
-            "tensorq_requests", "Requests settled by this worker.", labels=["model", "outcome"]
-        )
-        reclaims = CounterMetricFamily("tensorq_reclaims", "Entries taken over.", labels=labels)
-        busy = CounterMetricFamily(
-            "tensorq_busy_seconds",
-            "Time in steps; its rate is the devices' busy share.",
-            labels=labels,
-        )
-        histograms = {
-            n: HistogramMetricFamily(f"tensorq_{n}", h, labels=labels)
-            for n, h in _HISTOGRAMS.items()
-        }
-        gauges = {
-            n: GaugeMetricFamily(f"tensorq_{n}", h, labels=labels) for n, h in _GAUGES.items()
-        }
+        families = {}
+        for name, (family, text) in _METRICS.items():
+            labels = ["model", "outcome"] if name == "requests" else ["model"]
+            families[name] = family(f"tensorq_{name}", text, labels=labels)
         for service in services:
             model, meter = [service.name], service.meter
             for outcome in ("done", *get_args(ErrorCode)):
-                requests.add_metric([*model, outcome], meter.outcomes[outcome])
-            reclaims.add_metric(model, meter.reclaims)
-            busy.add_metric(model, meter.busy_seconds)
-            for name, family in histograms.items():
+                families["requests"].add_metric([*model, outcome], meter.outcomes[outcome])
+            for name in ("batch_rows", "queue_seconds", "step_seconds"):
                 histogram = getattr(meter, name)
                 bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
                 buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-                family.add_metric(model, buckets, histogram.total)
-            gauges["version"].add_metric(model, service.version.number)
-            gauges["model_up"].add_metric(model, not service.failure)
-            gauges["redis_up"].add_metric(model, service.is_connected)
-            gauges["step_age_seconds"].add_metric(model, meter.timer.oldest_age())
-            if status := statuses.get(service.name):
-                gauges["backlog"].add_metric(model, status.backlog)
-                gauges["oldest_queued_seconds"].add_metric(
-                    model, (status.oldest_queued_ms or 0) / 1000
-                )
-                gauges["dead_letters"].add_metric(model, status.dead)
-        yield from (requests, reclaims, busy, *histograms.values(), *gauges.values())
+                families[name].add_metric(model, buckets, histogram.total)
+            for name, value in _values(service, statuses.get(service.name)):
+                families[name].add_metric(model, value)
+        yield from families.values()
 
     def _statuses(self, models: list[str]) -> dict[str, Status]:
         """Those that Redis gives in time. While it is silent, only one thread waits for it."""
@@ -176,3 +146,16 @@ class MetricsPort(Collector):
         ):
             return HTTPStatus.OK, b"ready\n"
         return HTTPStatus.SERVICE_UNAVAILABLE, b"not ready\n"
+
+
+def _values(service: Served, status: Status | None) -> Iterator[tuple[str, float]]:
+    yield "reclaims", service.meter.reclaims
+    yield "busy_seconds", service.meter.busy_seconds
+    yield "version", service.version.number
+    yield "model_up", not service.failure
+    yield "redis_up", service.is_connected
+    yield "step_age_seconds", service.meter.timer.oldest_age()
+    if status:
+        yield "backlog", status.backlog
+        yield "oldest_queued_seconds", (status.oldest_queued_ms or 0) / 1000
+        yield "dead_letters", status.dead

@@ -5,7 +5,7 @@ import time
 
 
 class StepTimer:
-    """Its `with` blocks mark the work that `--step-timeout` applies to."""
+    """`--step-timeout` applies to each `with` block. One thread's blocks must not be nested."""
 
     def __init__(self) -> None:
         self._since: dict[int, float] = {}

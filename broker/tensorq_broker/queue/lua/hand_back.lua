@@ -1,4 +1,4 @@
--- hand_back: give up a worker's entries, by making their leases look long over.
+-- hand_back: give up a worker's entries, by marking their leases as long expired.
 -- KEYS: the stream.
 -- ARGV: worker, the idle time to set, 'leaving' or 'staying', then the entry ids to keep.
 -- Returns how many were handed back.
@@ -9,7 +9,7 @@ allow_over_maxmemory(stream)
 local keep = {}
 for i = 4, #ARGV do keep[ARGV[i]] = true end
 
--- What a worker still holds as it leaves may be why it does, so that delivery stays counted.
+-- An entry that a worker still holds as it leaves may have made it fail, so its delivery count stays.
 local options = is_leaving and {'JUSTID'} or {'RETRYCOUNT', '0', 'JUSTID'}
 local count = 0
 for _, pending in ipairs(call('XPENDING', stream, GROUP, '-', '+', '1000000', worker)) do

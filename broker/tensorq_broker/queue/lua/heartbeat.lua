@@ -1,4 +1,4 @@
--- heartbeat: say that a worker lives, and forget those not seen for their lease.
+-- heartbeat: record that a worker is alive, and remove workers that were silent for their lease.
 -- KEYS: the normal stream, the workers hash, the model hash.
 -- ARGV: the worker's name, its lease_ms, and a JSON object to which `seen_at` is added.
 -- Returns Redis's time, and whether the model hash exists.

@@ -1,4 +1,4 @@
--- Stands before every script. Scripts touch only the keys in KEYS: on a cluster, an undeclared key
+-- Put before every script. Scripts touch only the keys in KEYS: on a cluster, an undeclared key
 -- makes a script fail halfway while its slot moves.
 local call, KEYS, ARGV, unpack = redis.call, KEYS, ARGV, unpack -- Locals are faster.
 local GROUP = 'workers'
@@ -61,9 +61,10 @@ local function is_sole_owner(stream, consumer, first, last, max_calls)
   return call('XPENDING', stream, GROUP, last, last, '1', consumer)[1] ~= nil
 end
 
--- A test of whether `consumer` owns one of `entries`, which XACK and XCLAIM never ask. Listing what it
--- owns is costly, and seldom needed: a delivered entry that `is_open` (its record names it, and is not
--- settled) has an owner, who can only be the sole one.
+-- Returns a function that tells whether `consumer` owns an entry; XACK and XCLAIM do not check that.
+-- Listing a consumer's entries is slow, so it is avoided where possible. `is_open` means that the
+-- entry's record names it and is not settled. Such an entry has an owner, and if `consumer` is the
+-- only owner in the range, it must be that one.
 local function ownership(entries, stream, consumer, first, last)
   local is_sole, lost = is_sole_owner(stream, consumer, first, last, #entries / 4), nil
   return function(entry, is_open)

@@ -8,10 +8,10 @@
 -- Details are JSON: `counters` to add, `max_dead_bytes`, and by entry id the names of `payloads` and
 -- the tallies of `packs`, which count their parts by `done` or by error code.
 -- A group is the next `count` requests. Their kind is a record's field for outputs, or the error code
--- of which the value is the message. With `ids` they wake the next inbox, and with `sizes` too their
--- outputs ride along.
+-- of which the value is the message. If it has `ids`, a wake-up goes to the next inbox in KEYS; if it
+-- also has `sizes`, the wake-up carries the outputs.
 -- Returns the entries that this call did not settle.
--- A repeat owns nothing, and so writes nothing.
+-- A repeated call writes nothing, because the worker no longer owns the entries.
 local stream, stats, dead, unused = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
 local details, entries = cjson.decode(ARGV[8]), arguments(9, tonumber(ARGV[9]))

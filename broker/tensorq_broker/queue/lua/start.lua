@@ -1,10 +1,10 @@
 -- start: queued -> running, or running -> running after a worker was lost. Counts the attempt.
 -- KEYS: the stream, then each request's record.
--- ARGV: worker, priority, the first and last entry id, version, max_attempts, the attempt that the
---       worker takes this to be, JSON of when entries expire, then each request's entry id.
--- Returns Redis's time, then the entry id and verdict of each request that may not run:
+-- ARGV: worker, priority, the first and last entry id, version, max_attempts, the number of this
+--       attempt, JSON of when entries expire, then each request's entry id.
+-- Returns Redis's time, then for each request that may not run, its entry id and the reason:
 -- 'not_owned', 'taken' (the id belongs to another entry), 'expired' or 'spent' (out of attempts).
--- A repeat finds this worker's name on that attempt, and counts nothing.
+-- A repeated call finds that this worker has made that attempt, and does not count it again.
 local stream = KEYS[1]
 local worker, priority, first, last, version, max_attempts, attempt = unpack(ARGV, 1, 7)
 local expiries, entries = cjson.decode(ARGV[8]), arguments(8, #KEYS - 1)
@@ -16,7 +16,7 @@ local now = now_ms()
 local is_past_the_last = tonumber(attempt) > tonumber(max_attempts)
 local started_at = integer(now)
 
--- For a record that is not simply this entry's and queued. Returns a verdict, or else the attempt
+-- For a record that is not simply this entry's and queued. Returns a refusal, or else the attempt
 -- to write: none, if this call is a repeat.
 local function judge(record, entry, state, its_entry)
   if not state then return nil, attempt end
@@ -33,18 +33,18 @@ local replies, refused = {now}, {}
 for i = 1, #entries do
   local record, entry = KEYS[i + 1], entries[i]
   local found = call('HMGET', record, 'state', 'entry')
-  local is_queued, verdict, attempts = found[1] == 'queued' and found[2] == entry, nil, attempt
+  local is_queued, refusal, attempts = found[1] == 'queued' and found[2] == entry, nil, attempt
   if not owns(entry, is_queued) then
-    verdict = 'not_owned'
+    refusal = 'not_owned'
   elseif not is_queued then
-    verdict, attempts = judge(record, entry, found[1], found[2])
+    refusal, attempts = judge(record, entry, found[1], found[2])
   end
-  if not verdict and attempts == attempt and is_past_the_last then verdict = 'spent' end
-  if not verdict and attempts and expiries[entry] and now >= expiries[entry] then
-    verdict = 'expired'
+  if not refusal and attempts == attempt and is_past_the_last then refusal = 'spent' end
+  if not refusal and attempts and expiries[entry] and now >= expiries[entry] then
+    refusal = 'expired'
   end
-  if verdict then
-    refused[entry], replies[#replies + 1] = true, {entry, verdict}
+  if refusal then
+    refused[entry], replies[#replies + 1] = true, {entry, refusal}
   elseif attempts then
     call('HSET', record, 'state', 'running', 'worker', worker, 'version', version,
       'attempts', attempts, 'started_at', started_at)
