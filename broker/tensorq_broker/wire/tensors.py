@@ -102,7 +102,7 @@ class Sparse:
         return {"indices": indices, "values": values, "shape": list(self.shape)}
 
 
-Tensor: TypeAlias = Array | Ragged | Any  # Or Sparse.
+Tensor: TypeAlias = Array | Ragged | Sparse
 Tensors: TypeAlias = dict[str, Tensor]
 
 
