@@ -42,6 +42,7 @@ def namespace(redis):
         for key in keys
         if not key.endswith(LASTING)
         and b":bulk:" not in key
+        and b":completions:" not in key
         and redis.ttl(key) == -1
         and not (b":request:" in key and redis.hget(key, "state") in (b"queued", b"running"))
     ]

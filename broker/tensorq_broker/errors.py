@@ -31,6 +31,8 @@ def brief(value: object, limit: int = 80) -> str:
 
 def printable(text: str) -> str:
     """`text` with whatever a terminal would act on spelled out."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

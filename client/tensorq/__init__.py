@@ -25,7 +25,7 @@ from ._errors import (
     WaitTimeout,
     WorkerLost,
 )
-from ._result import Result
+from ._result import Result, ResultInfo
 from ._sync import Client, Handle
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "Ragged",
     "RequestFailed",
     "Result",
+    "ResultInfo",
     "Signature",
     "Sparse",
     "Status",

@@ -19,7 +19,8 @@ from tensorq_broker.queue.terms import Terms
 from tensorq_broker.wire.signatures import Signature
 
 from ._base import BaseClient, BaseHandle
-from ._connection.arguments import check_limits
+from ._completions import Reader
+from ._connection.arguments import check_limits, notifying
 from ._connection.waiting import wait_async
 from ._connection.window import Window
 from ._errors import RequestFailed, UnknownModel
@@ -39,6 +40,9 @@ class AsyncHandle(BaseHandle):
 
     async def cancel(self) -> bool:
         return await asyncio.to_thread(self._cancel)
+
+    async def forget(self) -> bool:
+        return await asyncio.to_thread(self._forget)
 
     def __await__(self) -> Generator[Any, None, Result]:
         return self.result().__await__()
@@ -82,10 +86,12 @@ class AsyncClient(BaseClient):
         result_ttl: float | None = None,
         version: int | str | None = None,
         as_rows: bool = False,
+        notify: str | None = None,
     ) -> AsyncHandle:
         session = self._session
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        terms = notifying(terms, notify)
         if as_rows or is_table(inputs):
             await self._learn_signature(model, terms)
         call = session.submission(model, inputs, terms, as_rows, id)
@@ -104,10 +110,12 @@ class AsyncClient(BaseClient):
         result_ttl: float | None = None,
         version: int | str | None = None,
         as_rows: bool = False,
+        notify: str | None = None,
     ) -> list[AsyncHandle]:
         session, handles = self._session, []
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        terms = notifying(terms, notify)
         for calls in session.submissions(model, items, terms, as_rows, ids):
             for call in list(map(channel.open, calls)):
                 await wait_async(channel, call, None)
@@ -116,6 +124,20 @@ class AsyncClient(BaseClient):
 
     def attach(self, model: str, id: str) -> AsyncHandle:
         return AsyncHandle(self._session, model, id)
+
+    def completions(
+        self, model: str, name: str, *, lease: float = 30.0, idle_timeout: float | None = None
+    ) -> AsyncGenerator[AsyncHandle, None]:
+        reader = Reader(self._session, model, name, lease, idle_timeout)
+
+        async def handles() -> AsyncGenerator[AsyncHandle, None]:
+            while not reader.is_over:
+                if handle := await asyncio.to_thread(reader.take, AsyncHandle):
+                    yield handle
+                else:
+                    await asyncio.to_thread(reader.wait)
+
+        return handles()
 
     @overload
     def map(

@@ -59,6 +59,7 @@ class BaseHandle:
         self._entry = str(submit.outcome) if submit else ""
         self._id_is_generated = bool(submit and submit.id_is_generated)
         self._settled: Record | None = None
+        self._final_state: State | None = None  # As a notice gave it, which outlasts the record.
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.model} {self.id}>"
@@ -83,6 +84,8 @@ class BaseHandle:
     def _state(self) -> State:
         if self._settled:
             return self._settled.state
+        if self._final_state:
+            return self._final_state
         producer = self._session.channel(self.model).producer
         (record,) = self._session.ask(lambda _: producer.look([self.id], [True]), self.id)
         if record is None or self._entry not in ("", record.entry):
@@ -100,3 +103,10 @@ class BaseHandle:
         (in_time,) = self._session.ask(lambda _: channel.producer.cancel([self.id]), self.id)
         channel.look_at(self.id)
         return bool(in_time)
+
+    def _forget(self) -> bool:
+        producer = self._session.channel(self.model).producer
+        is_gone = self._session.ask(lambda _: producer.delete_record(self.id, self._entry), self.id)
+        if is_gone:
+            self._settled = self._final_state = None
+        return is_gone

@@ -10,7 +10,8 @@ from tensorq_broker.wire.signatures import Signature
 
 from ._base import BaseHandle
 from ._bulk_job import BulkCalls
-from ._connection.arguments import check_limits
+from ._completions import Reader
+from ._connection.arguments import check_limits, notifying
 from ._connection.waiting import wait
 from ._connection.window import Window
 from ._errors import RequestFailed
@@ -31,6 +32,10 @@ class Handle(BaseHandle):
     def cancel(self) -> bool:
         """Returns whether it was in time: only a request that has not started can be cancelled."""
         return self._cancel()
+
+    def forget(self) -> bool:
+        """Delete the record now, which frees its id. Returns False if it is not settled yet."""
+        return self._forget()
 
 
 class Client(BulkCalls):
@@ -70,11 +75,13 @@ class Client(BulkCalls):
         result_ttl: float | None = None,
         version: int | str | None = None,
         as_rows: bool = False,
+        notify: str | None = None,
     ) -> Handle:
         """Returns once Redis has the request. Repeating it with the same `id` is safe."""
         session = self._session
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        terms = notifying(terms, notify)
         call = session.submission(model, inputs, terms, as_rows, id)
         return Handle._of(session, model, wait(channel, channel.open(call), None))
 
@@ -91,6 +98,7 @@ class Client(BulkCalls):
         result_ttl: float | None = None,
         version: int | str | None = None,
         as_rows: bool = False,
+        notify: str | None = None,
     ) -> list[Handle]:
         """`submit` each item, hundreds in one round trip. Returns once Redis has them all.
 
@@ -99,6 +107,7 @@ class Client(BulkCalls):
         session, handles = self._session, []
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
+        terms = notifying(terms, notify)
         for calls in session.submissions(model, items, terms, as_rows, ids):
             for call in list(map(channel.open, calls)):
                 wait(channel, call, None)
@@ -108,6 +117,25 @@ class Client(BulkCalls):
     def attach(self, model: str, id: str) -> Handle:
         """A handle to a request that any process submitted. Does no I/O."""
         return Handle(self._session, model, id)
+
+    def completions(
+        self, model: str, name: str, *, lease: float = 30.0, idle_timeout: float | None = None
+    ) -> Generator[Handle, None, None]:
+        """The settled requests that were submitted with `notify=name`, each at least once.
+
+        Readers share them. One is acknowledged when the next is asked for; if that takes longer
+        than `lease` seconds, it is delivered again. Ends after `idle_timeout` seconds with none.
+        """
+        reader = Reader(self._session, model, name, lease, idle_timeout)
+
+        def handles() -> Generator[Handle, None, None]:
+            while not reader.is_over:
+                if handle := reader.take(Handle):
+                    yield handle
+                else:
+                    reader.wait()
+
+        return handles()
 
     @overload
     def map(

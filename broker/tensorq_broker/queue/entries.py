@@ -9,6 +9,7 @@ from .keys import Priority, checked_name, is_name
 
 MAX_DURATION_MS = 10 * 365 * 86_400_000
 _MAX_OPTION_BYTES = _MAX_PARTS = 65_536
+_MAX_TRACEPARENT = 256
 
 
 class Options(NamedTuple):
@@ -23,13 +24,16 @@ class Options(NamedTuple):
     attempts: int | None = None  # Those that the request has spent already, in a pack.
     payload: str | None = None  # It holds the inputs.
     accepts: str | None = None  # "payload", if large outputs may come as one.
+    notify: str | None = None  # The completions that get a notice when it settles.
+    traceparent: str | None = None  # The caller's span. Its field is x-traceparent.
     reply: str | None = None
 
     def as_fields(self) -> list[str]:
         fields: list[str] = []
         for name, value in self._asdict().items():
             if value is not None:
-                fields += (name, ",".join(value) if isinstance(value, tuple) else str(value))
+                text = ",".join(value) if isinstance(value, tuple) else str(value)
+                fields += ("x-traceparent" if name == "traceparent" else name, text)
         return fields
 
 
@@ -43,7 +47,7 @@ class Entry(NamedTuple):
     problem: str | None  # Why the fields do not make a request.
 
 
-_OPTION_FIELDS = frozenset(name.encode() for name in Options._fields)
+_OPTION_FIELDS = frozenset(name.encode() for name in Options._fields) - {b"traceparent"}
 
 
 def arrival_ms(entry_id: str) -> int:
@@ -60,7 +64,7 @@ def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> E
     fields = dict(zip(raw_fields[::2], raw_fields[1::2], strict=True))
     repeats = 2 * len(fields) != len(raw_fields)
     inputs, inputs_json = fields.pop(b"inputs", None), fields.pop(b"inputs_json", None)
-    problem = None
+    problem, traceparent = None, fields.pop(b"x-traceparent", None)
     try:
         if b"id" in fields:
             request_id = checked_name("id", fields.pop(b"id").decode(errors="replace"))
@@ -77,6 +81,8 @@ def parse_entry(raw_id: bytes, raw_fields: list[bytes], priority: Priority) -> E
             )
     except Malformed as error:
         problem, options = str(error), _salvage_options(fields)
+    if traceparent:
+        options = options._replace(traceparent=traceparent[:_MAX_TRACEPARENT].decode("latin-1"))
     return Entry(
         entry_id,
         priority,
@@ -107,17 +113,20 @@ def _parse_options(fields: tuple[tuple[bytes, bytes], ...]) -> Options:
         attempts=_number(text, "attempts", 0, _MAX_PARTS),
         payload=payloads.checked_name(text["payload"]) if "payload" in text else None,
         accepts=text.get("accepts"),
+        notify=checked_name("notify", text["notify"]) if "notify" in text else None,
         reply=checked_name("reply", text["reply"]) if "reply" in text else None,
     )
 
 
 def _salvage_options(fields: dict[bytes, bytes]) -> Options:
     reply = fields.get(b"reply", b"").decode(errors="replace")
+    notify = fields.get(b"notify", b"").decode(errors="replace")
     ttl = _whole_number(fields.get(b"result_ttl_ms", b"").decode(errors="replace"))
     payload = fields.get(b"payload", b"").decode(errors="replace")
     return Options(
         result_ttl_ms=ttl or None,
         payload=payload if payloads.is_name(payload) else None,
+        notify=notify if is_name(notify) else None,
         reply=reply if is_name(reply) else None,
     )
 

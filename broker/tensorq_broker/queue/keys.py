@@ -65,6 +65,8 @@ class Keys:
         self.workers = prefix + "workers"
         self.model = prefix + "model"
         self.stats = prefix + "stats"
+        self.failures = prefix + "failures"
+        self.failed_inputs = prefix + "failed-inputs"
         self.unused_payloads = prefix + "unused-payloads"
         self._payload_prefix = f"{namespace}:payload/{model}/"
 
@@ -74,6 +76,9 @@ class Keys:
     def payload(self, name: str) -> str:
         """It has no hash tag. No name holds a slash, so this is never another model's key."""
         return self._payload_prefix + name
+
+    def completions(self, name: str) -> str:
+        return f"{self._prefix}completions:{name}"
 
     def inbox(self, name: str) -> str:
         return f"{self._prefix}inbox:{name}"

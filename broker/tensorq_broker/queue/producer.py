@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..errors import MemoryFull, Unavailable
 from ..transport.link import Link
 from ..transport.resp import Argument
 from . import payloads, scripts
+from .completions import Completions
 from .entries import Entry
 from .keys import Keys
 from .offer import Offer, read_offer
@@ -21,7 +22,8 @@ from .terms import Terms
 _LOOK_AT_ONCE = 512
 _UNNAMED_PAYLOAD_MS = 60_000
 # What `submit` returns in place of an entry id.
-REFUSALS = BACKLOG_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "memory", "taken"
+BACKLOG_FULL, NOTICES_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "notices", "memory", "taken"
+REFUSALS = (BACKLOG_FULL, NOTICES_FULL, MEMORY_FULL, ID_TAKEN)
 
 
 class Submission(Protocol):
@@ -50,6 +52,9 @@ class Producer:
     def offer(self) -> Offer:
         return read_offer(self._link, self._keys)
 
+    def completions(self, name: str, lease_ms: int) -> Completions:
+        return Completions(self._link, self._keys, name, lease_ms)
+
     def submit(
         self, requests: Sequence[Submission], max_backlog: int, as_payloads: bool = False
     ) -> list[str]:
@@ -62,12 +67,15 @@ class Producer:
             sent = [self._beside_queue(each) for each in requests] if as_payloads else requests
         except MemoryFull:
             return [MEMORY_FULL] * len(requests)
-        arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix)]
+        arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix), len(requests)]
+        records = self._keys.records([request.id for request in requests])
+        keys: list[Argument] = [*self._streams, records]
         for terms, run in groupby(sent, attrgetter("terms")):
             inputs = [request.inputs for request in run]
             arguments += (terms.encoded, len(inputs), inputs)
-        records = self._keys.records([request.id for request in requests])
-        reply = self._link.run(scripts.SUBMIT, (*self._streams, records), arguments).decode()
+            if terms.options.notify:
+                keys.append(self._keys.completions(terms.options.notify))
+        reply = self._link.run(scripts.SUBMIT, keys, arguments).decode()
         replies: list[str] = reply.split(",")
         if not as_payloads and "/" not in reply:
             return replies
@@ -105,23 +113,17 @@ class Producer:
 
         Returns for each how many calls are now cancelled: 1, a pack's parts, or 0.
         """
-        keys: list[Argument] = [*self._streams, self._keys.model, self._keys.stats]
-        keys.append(self._keys.unused_payloads)
-        arguments: list[Argument] = [DEFAULT_RESULT_TTL_MS]
-        for request in requests:
-            if isinstance(request, str):
-                keys.append(self._keys.records([request, request]))
-                arguments += (request, "", "", "")
-            else:
-                record, options = self._keys.record_prefix + request.request_id, request.options
-                keys += (record, self._keys.inbox(options.reply) if options.reply else record)
-                arguments += (request.request_id, request.entry_id, request.priority)
-                arguments.append(options.payload or "")
-        unused_payloads, *counts = self._link.run(scripts.CANCEL, keys, arguments)
-        if unused_payloads:
-            with suppress(Unavailable):  # Any worker will do it later.
-                self.payloads.sweep()
-        return list(counts)
+        notify = [each.options.notify if isinstance(each, Entry) else None for each in requests]
+        # A script must be given its keys, so it first replies with the name that it lacks.
+        while bytes in map(type, replies := self._cancel(requests, notify)):
+            pairs = zip(replies, notify, strict=True)
+            notify = [new.decode() if isinstance(new, bytes) else old for new, old in pairs]
+        return replies
+
+    def delete_record(self, request_id: str, entry: str = "") -> bool:
+        """Returns False, and deletes nothing, if the request is not settled."""
+        keys = [self._keys.record_prefix + request_id]
+        return bool(self._link.run(scripts.DELETE_RECORD, keys, [entry]))
 
     def free(self, ids: list[str]) -> None:
         """Delete settled records that their only reader has read."""
@@ -129,6 +131,26 @@ class Producer:
 
     def forget_if_never_served(self) -> None:
         self._link.run(scripts.FORGET, [*self._streams, self._keys.model, self._keys.stats], [])
+
+    def _cancel(self, requests: Sequence[str | Entry], notify: list[str | None]) -> list[Any]:
+        keys: list[Argument] = [*self._streams, self._keys.model, self._keys.stats]
+        keys.append(self._keys.unused_payloads)
+        arguments: list[Argument] = [DEFAULT_RESULT_TTL_MS]
+        for request, name in zip(requests, notify, strict=True):
+            if isinstance(request, str):
+                record = inbox = self._keys.record_prefix + request
+                arguments += (request, name or "", "", "", "")
+            else:
+                record, options = self._keys.record_prefix + request.request_id, request.options
+                inbox = self._keys.inbox(options.reply) if options.reply else record
+                arguments += (request.request_id, name or "", request.entry_id, request.priority)
+                arguments.append(options.payload or "")
+            keys += (record, inbox, self._keys.completions(name) if name else record)
+        unused_payloads, *replies = self._link.run(scripts.CANCEL, keys, arguments)
+        if unused_payloads:
+            with suppress(Unavailable):  # Any worker will do it later.
+                self.payloads.sweep()
+        return list(replies)
 
     def _beside_queue(self, request: Submission) -> Submission:
         if len(request.inputs) < payloads.MIN_BYTES or request.terms.is_plain:

@@ -29,6 +29,7 @@ class Record(NamedTuple):
     message: str = ""
     payload: str = ""  # The name of the payload that holds the inputs.
     outputs_payload: str = ""
+    notify: str = ""
     unread_bytes: int = 0  # The size of outputs that were too large to be read with the rest.
 
     def tensors(self) -> Tensors:

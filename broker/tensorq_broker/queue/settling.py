@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple, Self
 from ..errors import failure_text
 from ..runs import joined, runs
 from ..transport.resp import Argument, Names
+from . import failures
 from .bundles import Bundle
+from .failures import Failed
 from .keys import Keys
 from .records import ErrorCode
 
@@ -27,6 +29,7 @@ class Outcome(NamedTuple):
     kind: OutcomeKind
     values: list[bytes]  # Each request's outputs, or its error's message.
     part_failures: Sequence[tuple[str, str]] = ()  # Of a pack: codes and messages.
+    listed: Sequence[Failed] = ()  # What goes on the list of failures.
 
     @classmethod
     def failure(cls, bundle: Bundle, code: OutcomeKind, cause: Exception | str) -> Self:
@@ -43,6 +46,16 @@ class Outcome(NamedTuple):
             tally[code] = tally.get(code, 0) + 1
         return tally
 
+    def with_failures_listed(self, keep_bytes: int) -> Self:
+        """Inputs of up to `keep_bytes` are kept with them."""
+        if self.part_failures:
+            listed = failures.of_parts(self.bundle, self.values[0], keep_bytes)
+        elif self.kind in self.tally():
+            listed = failures.of_requests(self.bundle, self.kind, self.values, keep_bytes)
+        else:
+            return self
+        return self._replace(listed=list(listed))
+
 
 class Attempt(NamedTuple):
     """One start of some requests. All zero for requests that were never started."""
@@ -51,6 +64,9 @@ class Attempt(NamedTuple):
     number: int = 0
     started_at: int = 0
     batch_rows: int = 0
+
+
+_GroupKey = tuple[str, int, OutcomeKind, str | None]  # Inbox, result_ttl_ms, kind and completions.
 
 
 @dataclass
@@ -73,21 +89,28 @@ def settle_command(
     grouped = _grouped(outcomes, default_ttl_ms)
     request_ids = joined([group.request_ids for group in grouped.values()])
     touched: list[Argument] = [keys.streams[outcomes[0].bundle.priority], keys.stats, keys.dead]
-    touched += (keys.unused_payloads, keys.records(request_ids))
+    touched += (keys.unused_payloads, keys.failures, keys.failed_inputs, keys.records(request_ids))
+    listed = [failed for outcome in outcomes for failed in outcome.listed][-failures.MAX_COUNT :]
     arguments: list[Argument] = [attempt.version, attempt.batch_rows, attempt.started_at]
-    arguments += (_details(outcomes, counters), len(request_ids))
+    arguments += (_details(outcomes, counters, listed, attempt), len(request_ids))
     arguments.append(Names(joined([group.entry_ids for group in grouped.values()])))
     arguments.append(joined([group.values for group in grouped.values()]))
-    for (reply, ttl_ms, kind), group in grouped.items():
+    for (reply, ttl_ms, kind, notify), group in grouped.items():
         sizes, ids = list(map(len, group.values)), ",".join(group.request_ids) if reply else ""
         fits = kind == "outputs" and attempt.number == 1 and sum(sizes) <= _MAX_INLINE_BYTES
         arguments += (len(sizes), kind, ttl_ms, ids, _listed(sizes) if fits else "")
+        arguments.append(int(notify is not None))
+        if notify:
+            touched.append(keys.completions(notify))
         if reply:
             touched.append(keys.inbox(reply))
+    arguments += [failed.kept for failed in listed if failed.kept]
     return touched, arguments
 
 
-def _details(outcomes: Sequence[Outcome], counters: Mapping[str, int]) -> str:
+def _details(
+    outcomes: Sequence[Outcome], counters: Mapping[str, int], listed: list[Failed], attempt: Attempt
+) -> str:
     packs: dict[str, dict[str, int]] = {}
     payloads = {}
     for outcome in outcomes:
@@ -96,18 +119,25 @@ def _details(outcomes: Sequence[Outcome], counters: Mapping[str, int]) -> str:
             packs |= dict.fromkeys(entry_ids, outcome.tally())
         if options.payload:
             payloads[entry_ids[0]] = options.payload
-    details = {"counters": counters, "packs": packs, "payloads": payloads}
+    details: dict[str, object] = {"counters": counters, "packs": packs, "payloads": payloads}
+    if listed:
+        details["failures"] = {
+            "list": [(*failed[:-1], bool(failed.kept)) for failed in listed],
+            "keep": sum([bool(failed.kept) for failed in listed]),
+            "version": str(attempt.version) if attempt.number or attempt.version else "",
+            "max_count": failures.MAX_COUNT,
+            "max_bytes": failures.MAX_KEPT_BYTES,
+            "ttl_ms": str(failures.TTL_MS),
+        }
     return json.dumps({**details, "max_dead_bytes": MAX_DEAD_BYTES})
 
 
-def _grouped(
-    outcomes: Sequence[Outcome], default_ttl_ms: int
-) -> dict[tuple[str, int, OutcomeKind], _Group]:
-    grouped: dict[tuple[str, int, OutcomeKind], _Group] = defaultdict(_Group)
-    for bundle, kind, values, _ in outcomes:
+def _grouped(outcomes: Sequence[Outcome], default_ttl_ms: int) -> dict[_GroupKey, _Group]:
+    grouped: dict[_GroupKey, _Group] = defaultdict(_Group)
+    for bundle, kind, values, _, _ in outcomes:
         ttl_ms = bundle.options.result_ttl_ms or default_ttl_ms
         for start, stop in runs(bundle.replies):
-            group = grouped[bundle.replies[start], ttl_ms, kind]
+            group = grouped[bundle.replies[start], ttl_ms, kind, bundle.options.notify]
             group.entry_ids += bundle.entry_ids[start:stop]
             group.request_ids += bundle.request_ids[start:stop]
             group.values += values[start:stop]

@@ -34,7 +34,8 @@ class Terms:
     def with_digests(self, inputs: bytes) -> "Terms":
         """For a request whose caller chose its id."""
         tensors, options = codec.decode(inputs), self.options
-        asked = [options.signature, options.outputs, *filter(None, [options.version])]
+        asked: list[object] = [options.signature, options.outputs]
+        asked += filter(None, [options.version, options.notify and {"notify": options.notify}])
 
         def digest(encoded: bytes) -> str:
             hashed = hashlib.sha256(json.dumps(asked).encode())
@@ -49,7 +50,7 @@ class Terms:
     @cached_property
     def required(self) -> tuple[str, ...]:
         """The features without which a worker cannot answer it."""
-        return ("version",) if self.options.version else ()
+        return tuple(name for name in ("version", "notify") if getattr(self.options, name))
 
     @cached_property
     def encoded(self) -> bytes:
@@ -61,6 +62,7 @@ class Terms:
             "result_ttl_ms": str(self.options.result_ttl_ms or ""),
             "parts": str(self.options.parts or ""),
             "payload": self.options.payload,
+            "notify": self.options.notify,
         }
         terms = {
             "priority": self.priority,
@@ -68,6 +70,7 @@ class Terms:
             "sorted_digest": self.sorted_digest or self.digest,
             "parts": self.options.parts or 1,
             "payload": self.options.payload or "",
+            "notifies": bool(self.options.notify),
             "fields": self.options.as_fields(),
             "record_fields": [text for pair in record.items() if pair[1] for text in pair],
         }

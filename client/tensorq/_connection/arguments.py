@@ -51,6 +51,10 @@ def version_name(version: int | str | None) -> str | None:
     return valid_name("version", str(version))
 
 
+def lease_ms(lease: float) -> int:
+    return _milliseconds("lease", lease or 0, least=1) or 0
+
+
 @lru_cache(maxsize=256)
 def terms_of(
     inbox: str,
@@ -73,6 +77,15 @@ def terms_of(
         reply=inbox,
     )
     return Terms(options, priority)
+
+
+def notifying(terms: Terms, notify: str | None) -> Terms:
+    return terms if notify is None else _notifying(terms, valid_name("notify", notify))
+
+
+@lru_cache(maxsize=256)
+def _notifying(terms: Terms, notify: str) -> Terms:
+    return terms.varied(notify=notify)
 
 
 def _milliseconds(name: str, seconds: float | None, least: int) -> int | None:

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice
 
 from tensorq_broker.queue.inbox import WakeUp
-from tensorq_broker.queue.producer import ID_TAKEN, MEMORY_FULL, REFUSALS
+from tensorq_broker.queue.producer import ID_TAKEN, MEMORY_FULL, NOTICES_FULL, REFUSALS
 from tensorq_broker.queue.records import DEFAULT_RESULT_TTL_MS, SETTLED, Record
 from tensorq_broker.queue.terms import Terms
 from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
@@ -288,6 +288,9 @@ class Tickets:
         if reply == MEMORY_FULL:
             return errors.QueueFull("Redis is over maxmemory", request_id)
         limit = self.policy.max_backlog
+        if reply == NOTICES_FULL:
+            unread = f"max_backlog={limit} of the completions that it notifies are unread"
+            return errors.QueueFull(f"{unread}; read them with completions()", request_id)
         return errors.QueueFull(f"{self.model}'s backlog is at max_backlog={limit}", request_id)
 
 

@@ -16,7 +16,9 @@ from tensorq_broker.transport.backoff import persist
 from ..admission.requests import Checked, singles_of
 from ..config.settings import Settings
 from ..telemetry import log
+from ..telemetry.failure_log import FailureLog
 from ..telemetry.meter import Meter
+from ..telemetry.spans import trace_waits
 from .leases import Leases
 
 # Redis refuses a value over 512 MiB by closing the connection, which would look like an outage.
@@ -39,6 +41,7 @@ class Attempts:
         self.may_undo = settings.max_attempts > 1  # One attempt means: never started twice.
         self._consumer, self._leases = consumer, leases
         self._settings, self._meter = settings, meter
+        self._failure_log = FailureLog(consumer.keys.name, self.abandoned)
 
     def start(
         self, bundles: Sequence[Bundle], version: int, number: int = 1
@@ -54,6 +57,7 @@ class Attempts:
             self.settle(failures, Attempt())
             bundles = [part for bundle in bundles for part in bundle.without(refusals)]
         self._meter.started(now, [each for bundle in bundles for each in bundle.arrivals()])
+        trace_waits(self._consumer.keys.name, bundles, now)
         return Attempt(version, number, now), refusals
 
     def undo(self, requests: list[Checked]) -> None:
@@ -77,6 +81,9 @@ class Attempts:
             # The script copies a lost request's inputs to the dead stream.
             moved = outcome.bundle.inputs if outcome.kind == "worker_lost" else outcome.values
             size = sum(map(len, moved))
+            if outcome.part_failures or not outcome.kind.startswith("outputs"):
+                outcome = outcome.with_failures_listed(keep_bytes=0)
+                size += sum([len(failed.kept) for failed in outcome.listed])
             if call_size + size > MAX_SCRIPT_BYTES:
                 self._settle(call, attempt)
                 call, call_size = [], 0
@@ -97,21 +104,16 @@ class Attempts:
         unused = []
         for outcome in outcomes:
             for ours in outcome.bundle.without(unsettled) if unsettled else [outcome.bundle]:
-                self._count(outcome, ours.request_ids)
+                for name, calls in outcome.tally().items():
+                    self._meter.settled(name, calls * len(ours))
                 if ours.options.payload and outcome.kind != "worker_lost":
                     unused.append(ours.options.payload)
+            for failed in outcome.listed:
+                if failed.entry not in unsettled:
+                    self._failure_log.add(failed.error, failed.id, failed.message)
         if unused:
             with suppress(Unavailable):  # They stay noted, for any worker to delete.
                 self._consumer.payloads.sweep(unused)
-
-    def _count(self, outcome: Outcome, request_ids: list[str]) -> None:
-        tally = outcome.tally()
-        for name, calls in tally.items():
-            self._meter.settled(name, calls * len(request_ids))
-        own = [(outcome.kind, outcome.values[0].decode())] if outcome.kind in tally else []
-        for code, message in (*own, *outcome.part_failures):
-            for request_id in request_ids if code in ("model_error", "worker_lost") else ():
-                log.warning(code, model=self._consumer.keys.name, id=request_id, message=message)
 
     def _beside_queue(self, outcome: Outcome) -> Outcome:
         """Write large outputs as payloads, which expire just after their records."""

@@ -98,6 +98,11 @@ local function remove_entries(stream, entries)
   end)
 end
 
+-- Called only by the script that settles the request, so neither exists without the other.
+local function add_notice(completions, id, entry, state)
+  call('XADD', completions, '*', 'id', id, 'entry', entry, 'state', state)
+end
+
 -- An inbox lives as long as the records it tells of, but ten minutes at most.
 local function wake(inbox, ttl_ms, ...)
   call('XADD', inbox, 'MAXLEN', '~', '1000', '*', ...)

@@ -23,5 +23,6 @@ for name, value in pairs(fields) do
 end
 call('HSET', record, 'state', 'queued', 'entry', call(unpack(command)), 'priority', priority)
 if fields.payload then call('HSET', record, 'payload', fields.payload) end
+if fields.notify then call('HSET', record, 'notify', fields.notify) end
 call('XDEL', dead, letter_id)
 return 1

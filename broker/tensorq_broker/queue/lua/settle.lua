@@ -1,22 +1,24 @@
 -- settle: queued or running -> done or failed. Writes the record, removes the entry and wakes the
 -- client, for entries that this worker owns, and never over a settled record.
--- KEYS: the stream, stats, the dead stream, the unused payloads, each request's record, then the
---       inboxes.
+-- KEYS: the stream, stats, the dead stream, the unused payloads, the failures, the failed inputs, each
+--       request's record, then for each group its completions and its inbox, if it has them.
 -- ARGV: worker, priority, the first and last entry id, version, batch_rows, started_at, details, the
---       number of requests, each one's entry id, each one's value, then for each group: count, kind,
---       ttl, ids and sizes.
+--       number of requests, each one's entry id, each one's value, for each group: count, kind, ttl,
+--       ids, sizes and whether it notifies; then the inputs to keep.
 -- Details are JSON: `counters` to add, `max_dead_bytes`, and by entry id the names of `payloads` and
--- the tallies of `packs`, which count their parts by `done` or by error code.
+-- the tallies of `packs`, which count their parts by `done` or by error code. If any failed, `failures`
+-- has their `list`, its limits, and how many have inputs to `keep`.
 -- A group is the next `count` requests. Their kind is a record's field for outputs, or the error code
 -- of which the value is the message. If it has `ids`, a wake-up goes to the next inbox in KEYS; if it
 -- also has `sizes`, the wake-up carries the outputs.
 -- Returns the entries that this call did not settle.
 -- A repeated call writes nothing, because the worker no longer owns the entries.
-local stream, stats, dead, unused = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local stream, stats, dead, unused, failures, failed_inputs = unpack(KEYS, 1, 6)
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
 local details, entries = cjson.decode(ARGV[8]), arguments(9, tonumber(ARGV[9]))
 local counters, packs, payloads = details.counters, details.packs, details.payloads
-local records_at, values_at = 4, 9 + #entries
+local records_at, values_at = 6, 9 + #entries
+local kept_at = #ARGV - (details.failures and details.failures.keep or 0)
 
 local MAX_DEAD = 1000
 local OUTPUTS = {outputs = true, outputs_json = true, outputs_payload = true}
@@ -99,7 +101,43 @@ local function fail(record, entry, code, message)
   return true
 end
 
-local unsettled, at, inbox_at = {}, 0, records_at + #entries
+-- The failed inputs are numbered from 1. The hash also counts those `added` and `dropped`, and `bytes`.
+local function keep(inputs, limits)
+  local number = call('HINCRBY', failed_inputs, 'added', 1)
+  local bytes = call('HINCRBY', failed_inputs, 'bytes', #inputs)
+  local dropped = call('HINCRBY', failed_inputs, 'dropped', 0)
+  call('HSET', failed_inputs, integer(number), inputs)
+  while dropped < number - 1 and (bytes > limits.max_bytes or number - dropped > limits.max_count) do
+    dropped = call('HINCRBY', failed_inputs, 'dropped', 1)
+    local size = call('HSTRLEN', failed_inputs, integer(dropped))
+    bytes = call('HINCRBY', failed_inputs, 'bytes', integer(0 - size))
+    call('HDEL', failed_inputs, integer(dropped))
+  end
+  return integer(number)
+end
+
+local function list_failures(given, unsettled)
+  local is_unsettled, inputs_at = {}, kept_at
+  for _, entry in ipairs(unsettled) do is_unsettled[entry] = true end
+  for _, failure in ipairs(given.list) do
+    local entry, id, code, message, inputs, has_kept = unpack(failure)
+    if has_kept then inputs_at = inputs_at + 1 end
+    if not is_unsettled[entry] then
+      call('XADD', failures, '*', 'id', id, 'error', code, 'message', message, 'inputs', inputs,
+        'version', given.version, 'kept', has_kept and keep(ARGV[inputs_at], given) or '')
+    end
+  end
+  call('XTRIM', failures, 'MAXLEN', given.max_count)
+  call('PEXPIRE', failures, given.ttl_ms)
+  if given.keep > 0 then call('PEXPIRE', failed_inputs, given.ttl_ms) end
+end
+
+local unsettled, at, key_at = {}, 0, records_at + #entries
+
+local function next_key()
+  key_at = key_at + 1
+  return KEYS[key_at]
+end
 
 local function add_to_counters(outcome, calls)
   counters[outcome] = (counters[outcome] or 0) + calls
@@ -107,10 +145,10 @@ local function add_to_counters(outcome, calls)
 end
 
 local function tell(count, ttl, all_ids, sizes)
-  inbox_at = inbox_at + 1
+  local inbox = next_key()
   if sizes ~= '' then
     local outputs = table.concat(ARGV, '', values_at + at + 1, values_at + at + count)
-    return wake(KEYS[inbox_at], ttl, 'ids', all_ids, 'sizes', sizes, 'outputs', outputs,
+    return wake(inbox, ttl, 'ids', all_ids, 'sizes', sizes, 'outputs', outputs,
       'worker', worker, 'version', version, 'batch_rows', batch_rows, 'started_at', started_at,
       'settled_at', now)
   end
@@ -120,11 +158,12 @@ local function tell(count, ttl, all_ids, sizes)
     local is_news = not left[entries[i]] and SETTLED[call('HGET', KEYS[records_at + i], 'state')]
     if is_news then ids[#ids + 1] = id_of(KEYS[records_at + i]) end
   end
-  if #ids > 0 then wake(KEYS[inbox_at], ttl, 'ids', table.concat(ids, ',')) end
+  if #ids > 0 then wake(inbox, ttl, 'ids', table.concat(ids, ',')) end
 end
 
-for group_at = values_at + #entries + 1, #ARGV, 5 do
-  local count, kind, ttl, ids, sizes = unpack(ARGV, group_at, group_at + 4)
+for group_at = values_at + #entries + 1, kept_at, 6 do
+  local count, kind, ttl, ids, sizes, notifies = unpack(ARGV, group_at, group_at + 5)
+  local completions = notifies == '1' and next_key()
   local write, settled = OUTPUTS[kind] and succeed or fail, 0
   local singles = 0
   local expires_at = integer(now + ttl) -- Cheaper for Redis than a time to live.
@@ -134,6 +173,9 @@ for group_at = values_at + #entries + 1, #ARGV, 5 do
     if write(record, entry, kind, ARGV[values_at + i]) then
       call('PEXPIREAT', record, expires_at)
       settled = settled + 1
+      if completions then
+        add_notice(completions, id_of(record), entry, OUTPUTS[kind] and 'done' or 'failed')
+      end
       if packs[entry] then
         for outcome, calls in pairs(packs[entry]) do add_to_counters(outcome, calls) end
       else
@@ -148,6 +190,7 @@ for group_at = values_at + #entries + 1, #ARGV, 5 do
   at = at + count
 end
 
+if details.failures then list_failures(details.failures, unsettled) end
 local answered = without(entries, left)
 remove_entries(stream, answered)
 for entry, payload in pairs(payloads) do

@@ -1,15 +1,19 @@
 -- submit: (nothing) -> queued.
--- KEYS: the normal stream, the low stream, then the records of up to 1,000 requests.
--- ARGV: max_backlog, the length of a record's key without its id, then for each run of requests:
---       their terms, their number, and each one's inputs ('' if a payload holds them).
---       Terms are JSON of {priority, digest, sorted_digest, parts, payload, fields, record_fields}.
--- Returns, comma-separated, each request's entry id, or why not: 'backlog', 'memory' or 'taken'.
+-- KEYS: the normal stream, the low stream, the records of up to 1,000 requests, then the completions
+--       of each run that notifies.
+-- ARGV: max_backlog, the length of a record's key without its id, the number of requests, then for
+--       each run of requests: their terms, their number, and each one's inputs ('' if a payload holds
+--       them). Terms are JSON of {priority, digest, sorted_digest, parts, payload, notifies, fields,
+--       record_fields}.
+-- Returns, comma-separated, each request's entry id, or why not: 'backlog', 'notices' (max_backlog
+-- completions are unread), 'memory' or 'taken'.
 -- If the entry names a payload, a slash and that name follow its id.
 -- A repeat finds the record, and returns the same entry id.
 local streams = {normal = KEYS[1], low = KEYS[2]}
 local max_backlog, id_at = tonumber(ARGV[1]), ARGV[2] + 1
+local completions_at = 2 + ARGV[3]
 
-local any_exists = call('EXISTS', unpack(KEYS, 3)) > 0
+local any_exists = call('EXISTS', unpack(KEYS, 3, completions_at)) > 0
 local replies, sub, try = {}, string.sub, redis.pcall
 
 -- Returns nothing unless the id is in use.
@@ -26,7 +30,11 @@ end
 local function submit_run(terms, count, inputs_at)
   local stream, fields, record_fields = streams[terms.priority], terms.fields, terms.record_fields
   local room, before, parts = max_backlog - call('XLEN', stream), #replies, terms.parts
-  local has_payload = terms.payload ~= ''
+  local has_payload, refusal = terms.payload ~= '', 'backlog'
+  if terms.notifies then
+    completions_at = completions_at + 1
+    if call('XLEN', KEYS[completions_at]) >= max_backlog then room, refusal = 0, 'notices' end
+  end
   -- An id with no digest was made up by the SDK, so it cannot stand twice in one call.
   local may_exist = any_exists or terms.digest ~= ''
   for i = 1, count do
@@ -44,11 +52,11 @@ local function submit_run(terms, count, inputs_at)
         if has_payload then reply = reply .. '/' .. terms.payload end
       end
     end
-    replies[before + i] = reply or 'backlog'
+    replies[before + i] = reply or refusal
   end
 end
 
-local at = 3
+local at = 4
 while at < #ARGV do
   local count = tonumber(ARGV[at + 1])
   submit_run(cjson.decode(ARGV[at]), count, at + 1)

@@ -1,0 +1,41 @@
+"""Reading completions: a stream with a notice for each settled request that asked for one."""
+
+from typing import NamedTuple
+
+from ..transport.link import Link
+from ..transport.resp import as_dict
+from . import scripts
+from .keys import Keys
+from .records import State
+
+
+class Notice(NamedTuple):
+    notice_id: str
+    request_id: str
+    entry: str
+    state: State
+
+
+class Completions:
+    """One reader's view. Every call is safe to repeat."""
+
+    def __init__(self, link: Link, keys: Keys, name: str, lease_ms: int) -> None:
+        self._link = link
+        self._stream = keys.completions(name)
+        self._lease_ms = lease_ms
+        self._newest = "0-0"  # When there was last nothing to take.
+
+    def take(self, handled: Notice | None) -> Notice | None:
+        """Acknowledge `handled`, which deletes it, and take the next notice if there is one."""
+        arguments = (self._lease_ms, handled.notice_id if handled else "")
+        notice_id, *found = self._link.run(scripts.TAKE_NOTICE, [self._stream], arguments)
+        if not found:
+            self._newest = notice_id.decode()
+            return None
+        fields = {name: value.decode() for name, value in as_dict(found[0]).items()}
+        return Notice(notice_id.decode(), fields["id"], fields["entry"], fields["state"])
+
+    def wait(self, block_ms: int) -> None:
+        """Returns early if a notice is added. It takes none, so it is safe to walk away from."""
+        command = ("XREAD", "COUNT", 1, "BLOCK", block_ms, "STREAMS", self._stream, self._newest)
+        self._link.call_blocking(self._stream, *command)

@@ -1,0 +1,39 @@
+"""OpenTelemetry, if the program has set it up. Until then nothing here imports it."""
+
+import sys
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Span, Tracer, TracerProvider
+
+
+def current_tracer() -> "Tracer | None":
+    api = sys.modules.get("opentelemetry.trace")
+    # Other libraries import the API without setting it up. Asking it in public takes a tenth of a
+    # small call's time, so this peeks. Should the name go, spans are merely made and dropped.
+    if api is None or getattr(api, "_TRACER_PROVIDER", api) is None:
+        return None
+    return _tracer_of(api.get_tracer_provider())
+
+
+@lru_cache(maxsize=1)
+def _tracer_of(provider: "TracerProvider") -> "Tracer":
+    return provider.get_tracer("tensorq")
+
+
+def traceparent_of(span: "Span") -> str | None:
+    from opentelemetry.trace import set_span_in_context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier, set_span_in_context(span))
+    return carrier.get("traceparent")
+
+
+def context_of(traceparent: str) -> "Context":
+    """It holds no span if `traceparent` is malformed."""
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator().extract({"traceparent": traceparent})
