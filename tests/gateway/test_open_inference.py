@@ -154,8 +154,8 @@ def test_lengths_that_lie(gateway, serve):
 
     assert post(bytes(8)) == (200, "")
     for (status, message), right, words in (
-        (post(bytes(7)), 400, "7 bytes left"),
-        (post(bytes(9)), 400, "belong to no input"),
+        (post(bytes(7)), 400, "7 bytes follow"),
+        (post(bytes(9)), 400, "9 bytes follow"),
         (post(bytes(4), size=4), 400, "needs 8"),
         (post(bytes(8), size=-8), 400, "-8"),
         (post(bytes(8), "99999"), 400, "Inference-Header-Content-Length"),

@@ -8,8 +8,9 @@ from tensorq import Result, UnknownModel, UnknownVersion
 
 from ..calls.admission import Call
 from ..calls.models import Models, Target, choose, live_versions
+from ..codecs.arrays import Tensors
 from ..codecs.open_inference import infer_json, infer_protos, metadata
-from ..codecs.open_inference.infer import Inference
+from ..codecs.open_inference.infer import Options
 from .routes import Method, Reply, Request, Route, reply
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
@@ -31,9 +32,9 @@ class Http:
     async def _infer(self, request: Request) -> Reply:
         call, target = request.call, _target(**request.path)
         length = request.headers.get(infer_json.LENGTH_HEADER)
-        inference, binary = infer_json.read(request.body, length, call.reserve)
-        fields, result = await _infer(self._models, call, target, inference)
-        head, raws = infer_json.write(fields, result, binary)
+        asked, inputs = infer_json.read(request.body, length, call.reserve)
+        result = await _infer(self._models, call, target, inputs, asked.options)
+        head, raws = infer_json.write(target.model, result.info.version, result, asked)
         if not raws:
             return Reply(head)
         headers = {
@@ -73,9 +74,10 @@ class Grpc:
 
     async def _infer(self, call: Call, request: Any) -> Mapping[str, Any]:
         target = _target(request.model_name, request.model_version)
-        inference = infer_protos.read(request, call.reserve)
-        fields, result = await _infer(self._models, call, target, inference)
-        return fields | infer_protos.write(result)
+        options, inputs = infer_protos.read(request, call.reserve)
+        result = await _infer(self._models, call, target, inputs, options)
+        fields = {"model_name": target.model, "model_version": str(result.info.version)}
+        return {**fields, "id": options.id, **infer_protos.write(result)}
 
     async def _model_ready(self, call: Call, request: Any) -> Mapping[str, Any]:
         target = _target(request.name, request.version)
@@ -105,17 +107,11 @@ def _target(model: str, version: str | None) -> Target:
 
 
 async def _infer(
-    models: Models, call: Call, target: Target, inference: Inference
-) -> tuple[dict[str, str], Result]:
-    """The reply's first fields, and its outputs."""
+    models: Models, call: Call, target: Target, inputs: Tensors, options: Options
+) -> Result:
     await models.signatures(call, target)
-    if inference.timeout:
-        call.timeout = inference.timeout
-    result = await models.predict(
-        call, target, inference.inputs, inference.signature, inference.outputs
-    )
-    fields = {"model_name": target.model, "model_version": str(result.info.version)}
-    return fields | {"id": inference.id} if inference.id else fields, result
+    call.timeout = options.timeout or call.timeout
+    return await models.predict(call, target, inputs, options.signature, options.outputs)
 
 
 async def _has_worker(models: Models, call: Call, target: Target) -> bool:

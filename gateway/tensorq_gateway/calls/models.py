@@ -3,7 +3,7 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tensorq
@@ -36,14 +36,16 @@ class Models:
 
     async def signatures(self, call: Call, target: Target) -> dict[str, Signature]:
         """Raises for a model or version that is unknown, so each call starts here."""
-        model, version = target
+        answer = self._answers.get(target) or self._ask(
+            target, self._client.describe(target.model, version=target.version)
+        )
         try:
-            found = await self._recent(
-                target, lambda: self._client.describe(model, version=version)
+            found: dict[str, Signature] = await (
+                answer if answer.done() else asyncio.shield(answer)
             )
         except tensorq.UnknownVersion as error:
-            raise _for_version(error, version) from None
-        call.model = model
+            raise _for_version(error, target.version) from None
+        call.model = target.model
         return found
 
     async def predict(
@@ -97,27 +99,22 @@ class Models:
 
     async def is_ready(self) -> bool:
         """Whether Redis answers. Anyone may ask, so Redis is asked only now and then."""
-        try:
-            async with asyncio.timeout(_READY_SECONDS):
-                await self._recent("ready", self._client.models)
-        except (TimeoutError, tensorq.TensorqError):
-            return False
-        return True
+        answer = self._answers.get("ready") or self._ask("ready", self._client.models())
+        await asyncio.wait([answer], timeout=_READY_SECONDS)
+        return answer.done() and not answer.exception()
 
-    async def _recent(self, key: Hashable, ask: Callable[[], Awaitable[T]]) -> T:
+    def _ask(self, key: Hashable, question: Awaitable[object]) -> asyncio.Task[Any]:
         """Callers share one question and, for a moment, its answer. An error is not kept."""
-        answer: asyncio.Task[T] | None = self._answers.get(key)
-        if answer is None:
 
-            def forget(answer: asyncio.Task[T]) -> None:
-                if answer.cancelled() or answer.exception():
-                    del self._answers[key]
-                else:
-                    answer.get_loop().call_later(_FRESH_SECONDS, self._answers.pop, key)
+        def forget(answer: asyncio.Task[Any]) -> None:
+            if answer.cancelled() or answer.exception():
+                del self._answers[key]
+            else:
+                answer.get_loop().call_later(_FRESH_SECONDS, self._answers.pop, key)
 
-            answer = self._answers[key] = asyncio.create_task(in_time(ask()))
-            answer.add_done_callback(forget)
-        return answer.result() if answer.done() else await asyncio.shield(answer)
+        answer = self._answers[key] = asyncio.create_task(in_time(question))
+        answer.add_done_callback(forget)
+        return answer
 
 
 def choose(signatures: dict[str, Signature], wanted: str | None) -> tuple[str, Signature]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ STRING_BYTES, TENSOR_BYTES = 64, 1024
 _LENGTH_BYTES = 4
 
 
+@cache
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
     return np.dtype(object if dtype == "bytes" else dtype)
 

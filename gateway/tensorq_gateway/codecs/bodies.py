@@ -11,7 +11,7 @@ _STEP_BYTES = 2**10  # Which unpack to 1 MiB at most.
 
 def unpack(body: bytes, encoding: str, reserve: Reserve) -> bytes:
     encoding = encoding.lower()
-    if encoding in ("", "identity"):
+    if encoding == "identity":
         return body
     if encoding not in ("gzip", "deflate"):
         raise BadRequest(f"Content-Encoding is {quoted(encoding)}; use gzip, deflate or none")

@@ -5,6 +5,7 @@ import logging
 import re
 import ssl
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from aiohttp import HttpVersion11, web
@@ -19,6 +20,7 @@ from .failures import explain
 # For a connection that sends no whole request head. Longer than load balancers keep one idle.
 IDLE_SECONDS = 120
 _BACKLOG = 2048
+_CACHED_PATHS = 256
 _ERROR_HEADERS = {
     Unauthorized.status: JSON | {"WWW-Authenticate": "Bearer"},
     429: JSON | {"Retry-After": "1"},
@@ -34,6 +36,7 @@ class HttpServer:
         self._admission = admission
         self._settings = admission.settings
         self._routes = [(re.compile(route.pattern).fullmatch, route) for route in routes]
+        self._find = lru_cache(_CACHED_PATHS)(self._match)
         self._is_draining = False
         self._connections = _Connections(
             self._settings.max_connections,
@@ -77,7 +80,7 @@ class HttpServer:
         return response
 
     async def _answer(self, request: web.BaseRequest) -> Reply:
-        route, path = self._find(request)
+        route, path = self._find(request.method, request.path)
         call, headers = self._admission.call("http"), request.headers
         if route and route.is_health:
             return await route.answer(Request(call, path, "", headers, b""))
@@ -92,8 +95,8 @@ class HttpServer:
             call.status = reply.status
             return reply
 
-    def _find(self, request: web.BaseRequest) -> tuple[Route | None, Mapping[str, Any]]:
-        method, path = "GET" if request.method == "HEAD" else request.method, request.path
+    def _match(self, method: str, path: str) -> tuple[Route | None, Mapping[str, Any]]:
+        method = "GET" if method == "HEAD" else method
         for matches, route in self._routes:
             if route.method == method and (match := matches(path)):
                 return route, match.groupdict()
@@ -127,8 +130,9 @@ async def _read(request: web.BaseRequest, call: Call) -> bytes:
     else:
         body = await _receive(request, call)
     call.next_stage()
-    body = bodies.unpack(body, request.headers.get("Content-Encoding", ""), call.reserve)
-    call.next_stage()
+    if encoding := request.headers.get("Content-Encoding"):
+        body = bodies.unpack(body, encoding, call.reserve)
+        call.next_stage()
     return body
 
 

@@ -96,12 +96,12 @@ def read_tensor_proto(body, reserve):
 
 def read_infer(body, reserve):
     raw = b"\1\0\0\0a\3\0\0\0abc"
-    return infer_json.read(body + raw, str(len(body)), reserve)[0].inputs
+    return infer_json.read(body + raw, str(len(body)), reserve)[1]
 
 
 def read_infer_proto(body, reserve):
     request = protos.parse(protos.message("inference.ModelInferRequest"), body)
-    return infer_protos.read(request, reserve).inputs
+    return infer_protos.read(request, reserve)[1]
 
 
 def read_gzip(body, reserve):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...errors import BadRequest, quoted
-from ..arrays import Array, Tensors, dtype_name
+from ..arrays import Shape
 
 DTYPES = {
     "BOOL": "bool",
@@ -19,27 +19,28 @@ DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 
 
-class Inference(NamedTuple):
+class Options(NamedTuple):
+    """All that a request says, but for its model and its inputs."""
+
     id: str
-    inputs: Tensors
     outputs: list[str]  # Empty for all.
     signature: str | None
     timeout: float | None
 
 
-def inference_of(
-    id: str, inputs: list[tuple[str, Array]], outputs: list[str], parameters: Mapping[str, Any]
-) -> Inference:
-    named = dict(inputs)
-    if len(named) != len(inputs):
-        raise BadRequest(f"an input stands twice among {quoted([name for name, _ in inputs])}")
+def options_of(id: str, outputs: list[str], parameters: Mapping[str, Any]) -> Options:
     check_parameters(parameters)
     signature, microseconds = parameters.get("signature", ""), parameters.get("timeout", 0)
     if not isinstance(signature, str):
         raise BadRequest(f"the parameter 'signature' is {quoted(signature)}; use a string")
     if type(microseconds) is not int or not 0 <= microseconds < 2**64:
         raise BadRequest(f"the parameter 'timeout' is {quoted(microseconds)}; use microseconds")
-    return Inference(id, named, outputs, signature or None, microseconds / 1e6 or None)
+    return Options(id, outputs, signature or None, microseconds / 1e6 or None)
+
+
+def check_distinct(inputs: list[str]) -> None:
+    if len(set(inputs)) != len(inputs):
+        raise BadRequest(f"an input stands twice among {quoted(inputs)}")
 
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
@@ -56,7 +57,7 @@ def dtype_of(name: str, datatype: str) -> str:
     return DTYPES[datatype]
 
 
-def describe_output(name: str, array: Array) -> dict[str, Any]:
-    if (datatype := DATATYPES.get(dtype_name(array))) is None:
+def describe_output(name: str, dtype: str, shape: Shape) -> dict[str, Any]:
+    if (datatype := DATATYPES.get(dtype)) is None:
         raise BadRequest(f"the output {quoted(name)} is complex, which this protocol cannot carry")
-    return {"name": name, "datatype": datatype, "shape": array.shape}
+    return {"name": name, "datatype": datatype, "shape": shape}

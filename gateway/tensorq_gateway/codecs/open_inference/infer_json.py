@@ -1,73 +1,108 @@
-"""The body of `/infer`, and its reply: JSON, which raw tensors may follow."""
+"""The body of `/infer`, and its reply: a head of JSON, which raw tensors may follow.
+
+With raw tensors, heads repeat from call to call, and are most of the work. So they are cached.
+"""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...errors import BadRequest, quoted
 from .. import arrays, json_values
-from ..arrays import Array, Reserve, Tensors
+from ..arrays import Array, Reserve, Shape, Tensors
 from ..json_values import expect, optional
-from .infer import Inference, check_parameters, describe_output, dtype_of, inference_of
+from .infer import Options, check_distinct, check_parameters, describe_output, dtype_of, options_of
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 
-
-class Binary(NamedTuple):
-    """Which outputs the caller wants as raw bytes."""
-
-    by_default: bool
-    by_name: Mapping[str, bool]
+_CACHED_HEADS, _CACHED_HEAD_BYTES = 256, 2048
 
 
-def read(body: bytes, json_length: str | None, reserve: Reserve) -> tuple[Inference, Binary]:
+class _Raw(NamedTuple):
+    dtype: str
+    shape: Shape
+    size: int
+
+
+class Head(NamedTuple):
+    options: Options
+    inputs: Mapping[str, Array | _Raw]
+    raw_bytes: int
+    # Whether the caller wants an output as raw bytes.
+    binary_by_name: Mapping[str, bool]
+    binary_by_default: bool
+
+
+def read(body: bytes, json_length: str | None, reserve: Reserve) -> tuple[Head, Tensors]:
     end = len(body) if json_length is None else _checked_length(json_length, len(body))
-    document = json_values.parse(body[:end], reserve)
-    listed = expect(list, document.get("inputs"), "'inputs'")
-    wanted = optional(list, document, "outputs")
-    reserve(arrays.TENSOR_BYTES * (len(listed) + len(wanted)))
+    if json_length is not None and end <= _CACHED_HEAD_BYTES:
+        head, size = _read_short_head(body[:end])
+        reserve(size)
+    else:
+        head = _read_head(body[:end], reserve)
+    if head.raw_bytes != len(body) - end:
+        raise BadRequest(
+            f"the inputs' binary_data_size adds up to {head.raw_bytes:,}, but {len(body) - end:,} "
+            "bytes follow the JSON"
+        )
+    inputs = {}
+    for name, given in head.inputs.items():
+        if isinstance(given, _Raw):
+            start, end = end, end + given.size
+            given = arrays.from_raw(name, body[start:end], given.dtype, given.shape)
+        inputs[name] = given
+    return head, inputs
 
-    inputs = []
-    for fields in listed:
-        name, array, end = _read_input(expect(dict, fields, "each input"), body, end, reserve)
-        inputs.append((name, array))
-    if end != len(body):
-        raise BadRequest(f"the body ends with {len(body) - end:,} bytes that belong to no input")
 
-    parameters = optional(dict, document, "parameters")
-    by_default = optional(bool, parameters, "binary_data_output")
-    by_name = dict(_read_output(expect(dict, each, "each output"), by_default) for each in wanted)
-    inference = inference_of(optional(str, document, "id"), inputs, list(by_name), parameters)
-    return inference, Binary(by_default, by_name)
-
-
-def write(fields: dict[str, str], outputs: Tensors, binary: Binary) -> tuple[bytes, list[bytes]]:
-    """The reply's JSON, which starts with `fields`, and the raw tensors that follow it."""
+def write(model: str, version: int, outputs: Tensors, asked: Head) -> tuple[bytes, list[bytes]]:
+    """The reply's head, and the raw tensors that follow it."""
     described, raws = [], []
     for name, tensor in outputs.items():
         array = arrays.dense(name, tensor)
-        output = describe_output(name, array)
-        if binary.by_name.get(name, binary.by_default):
-            raws.append(arrays.to_raw(array))
-            output["parameters"] = {"binary_data_size": len(raws[-1])}
+        dtype = arrays.dtype_name(array)
+        if asked.binary_by_name.get(name, asked.binary_by_default):
+            raws.append(raw := arrays.to_raw(array))
+            described.append(_describe_raw(name, dtype, array.shape, len(raw)))
         else:
-            output["data"] = _flat(name, array)
-        described.append(output)
-    return json_values.dump({**fields, "outputs": described}), raws
+            output = describe_output(name, dtype, array.shape)
+            described.append(json_values.dump(output | {"data": _flat(name, array)}))
+    id = b'"id":%b,' % json_values.dump(asked.options.id) if asked.options.id else b""
+    form = b'{"model_name":%b,"model_version":"%d",%b"outputs":[%b]}'
+    return form % (json_values.dump(model), version, id, b",".join(described)), raws
 
 
 def _checked_length(text: str, most: int) -> int:
-    if not (text.isdecimal() and len(text) < 20 and 0 < int(text) <= most):
+    if not (text.isdecimal() and len(text) < 20 and 0 < (length := int(text)) <= most):
         raise BadRequest(
             f"{LENGTH_HEADER} is {quoted(text)}; it must be the length of the JSON that starts "
             f"the body, which has {most:,} bytes"
         )
-    return int(text)
+    return length
 
 
-def _read_input(
-    fields: dict[str, Any], body: bytes, start: int, reserve: Reserve
-) -> tuple[str, Array, int]:
-    """Also returns where the next input's raw bytes start."""
+@lru_cache(_CACHED_HEADS)
+def _read_short_head(text: bytes) -> tuple[Head, int]:
+    """Also gives the bytes to reserve. That can wait, since a short head takes little to read."""
+    sizes: list[int] = []
+    return _read_head(text, sizes.append), sum(sizes)
+
+
+def _read_head(text: bytes, reserve: Reserve) -> Head:
+    document = json_values.parse(text, reserve)
+    listed = expect(list, document.get("inputs"), "'inputs'")
+    wanted = optional(list, document, "outputs")
+    reserve(arrays.TENSOR_BYTES * (len(listed) + len(wanted)))
+    inputs = [_read_input(expect(dict, each, "each input"), reserve) for each in listed]
+    check_distinct([name for name, _ in inputs])
+    parameters = optional(dict, document, "parameters")
+    by_default = optional(bool, parameters, "binary_data_output")
+    by_name = dict(_read_output(expect(dict, each, "each output"), by_default) for each in wanted)
+    options = options_of(optional(str, document, "id"), list(by_name), parameters)
+    raw_bytes = sum(given.size for _, given in inputs if isinstance(given, _Raw))
+    return Head(options, dict(inputs), raw_bytes, by_name, by_default)
+
+
+def _read_input(fields: dict[str, Any], reserve: Reserve) -> tuple[str, Array | _Raw]:
     name = expect(str, fields.get("name"), "an input's 'name'")
     dtype = dtype_of(name, expect(str, fields.get("datatype"), "an input's 'datatype'"))
     sizes = expect(list, fields.get("shape"), "an input's 'shape'")
@@ -76,21 +111,18 @@ def _read_input(
     check_parameters(parameters)
     if ("data" in fields) == ("binary_data_size" in parameters):
         raise BadRequest(f"{quoted(name)} must have either 'data' or 'binary_data_size'")
-    if "data" in fields:
-        values = json_values.to_array(name, fields["data"], dtype, reserve)
-        arrays.check_count(name, values.size, shape)
-        if values.ndim == len(shape) and values.shape != shape:
-            raise BadRequest(
-                f"{quoted(name)} is nested as {list(values.shape)}; its shape is {list(shape)}"
-            )
-        return name, values.reshape(shape), start
-    size = expect(int, parameters["binary_data_size"], "'binary_data_size'")
-    if not 0 <= size <= len(body) - start:
+    if "data" not in fields:
+        size = expect(int, parameters["binary_data_size"], "'binary_data_size'")
+        if not 0 <= size < 2**63:
+            raise BadRequest(f"{quoted(name)} has a binary_data_size of {quoted(size)}")
+        return name, _Raw(dtype, shape, size)
+    values = json_values.to_array(name, fields["data"], dtype, reserve)
+    arrays.check_count(name, values.size, shape)
+    if values.ndim == len(shape) and values.shape != shape:
         raise BadRequest(
-            f"{quoted(name)} has a binary_data_size of {quoted(size)}; the body has "
-            f"{len(body) - start:,} bytes left"
+            f"{quoted(name)} is nested as {list(values.shape)}; its shape is {list(shape)}"
         )
-    return name, arrays.from_raw(name, body[start : start + size], dtype, shape), start + size
+    return name, values.reshape(shape)
 
 
 def _read_output(fields: dict[str, Any], by_default: bool) -> tuple[str, bool]:
@@ -98,6 +130,12 @@ def _read_output(fields: dict[str, Any], by_default: bool) -> tuple[str, bool]:
     check_parameters(parameters)
     is_binary = expect(bool, parameters.get("binary_data", by_default), "'binary_data'")
     return expect(str, fields.get("name"), "an output's 'name'"), is_binary
+
+
+@lru_cache(_CACHED_HEADS)
+def _describe_raw(name: str, dtype: str, shape: Shape, size: int) -> bytes:
+    output = describe_output(name, dtype, shape)
+    return json_values.dump(output | {"parameters": {"binary_data_size": size}})
 
 
 def _flat(name: str, array: Array) -> list[Any]:

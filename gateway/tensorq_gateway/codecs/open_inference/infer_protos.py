@@ -5,7 +5,7 @@ from typing import Any
 from ...errors import BadRequest, quoted
 from .. import arrays, protos
 from ..arrays import Array, Reserve, Tensors
-from .infer import Inference, check_parameters, describe_output, dtype_of, inference_of
+from .infer import Options, check_distinct, check_parameters, describe_output, dtype_of, options_of
 
 _InputTensor = protos.message("inference.InputTensor")
 _CONTENTS = {
@@ -20,7 +20,7 @@ _CONTENTS = {
 }
 
 
-def read(request: Any, reserve: Reserve) -> Inference:
+def read(request: Any, reserve: Reserve) -> tuple[Options, Tensors]:
     count, raws = len(request.inputs), request.raw_input_contents
     reserve(arrays.TENSOR_BYTES * (count + len(request.outputs)))
     if raws and len(raws) != count:
@@ -29,17 +29,18 @@ def read(request: Any, reserve: Reserve) -> Inference:
         _read_input(protos.parse(_InputTensor, serialized), raw, reserve)
         for serialized, raw in zip(request.inputs, raws or [None] * count, strict=True)
     ]
+    check_distinct([name for name, _ in inputs])
     for output in request.outputs:
         check_parameters(_plain(output.parameters, reserve))
     outputs = list(dict.fromkeys(output.name for output in request.outputs))
-    return inference_of(request.id, inputs, outputs, _plain(request.parameters, reserve))
+    return options_of(request.id, outputs, _plain(request.parameters, reserve)), dict(inputs)
 
 
 def write(outputs: Tensors) -> dict[str, Any]:
     """Always as raw contents, which are all that Triton's clients read."""
     dense = {name: arrays.dense(name, tensor) for name, tensor in outputs.items()}
     return {
-        "outputs": [describe_output(name, array) for name, array in dense.items()],
+        "outputs": [describe_output(n, arrays.dtype_name(a), a.shape) for n, a in dense.items()],
         "raw_output_contents": list(map(arrays.to_raw, dense.values())),
     }
 
