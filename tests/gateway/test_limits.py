@@ -6,9 +6,11 @@ import gzip
 import os
 import queue
 import threading
+import tracemalloc
 
 import aiohttp
 import grpc
+import numpy as np
 import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
@@ -110,7 +112,7 @@ def test_connections_past_the_limit_are_closed(start):
 
 
 @pytest.mark.parametrize(
-    "limit", [{"max_in_flight": 1}, {"max_waiting_bytes": 70}, {"max_backlog": 1}], ids=str
+    "limit", [{"max_in_flight": 1}, {"max_waiting_bytes": 120}, {"max_backlog": 1}], ids=str
 )
 def test_a_full_gateway_or_queue_gives_429(limit, start, serve):
     model = Gated()
@@ -150,6 +152,36 @@ def test_calls_that_outlast_the_grace_get_503_and_are_cancelled(gateway, unserve
     gateway.stop().result(60)
     assert status_on(connection) == 503
     assert client.status("m").backlog == 0
+
+
+def test_a_call_that_fails_frees_its_request_without_the_collector(gateway, serve, client):
+    worker, size = serve(), 2**22
+    wide = b'{"instances": [[1, 2]]}'.ljust(size)
+    inputs = triton_inputs(tritonclient.grpc, x=np.ones((1, size // 4), np.float32))
+    triton = gateway.triton(tritonclient.grpc)
+
+    def held():
+        """In bytes, by the gateway's own code or for it."""
+        until(lambda: gateway.in_flight == 0)
+        traces = tracemalloc.take_snapshot().traces
+        large = (t for t in traces if t.size >= size)
+        return sum(t.size for t in large if "tensorq_gateway" in str(list(t.traceback)))
+
+    gc.disable()
+    tracemalloc.start(4)
+    try:
+        assert status_on(gateway.post(wide)) == 400
+        assert status_on(gateway.post(wide, path="/v1/models/other:predict")) == 404
+        for model in ("m", "other"):
+            with pytest.raises(InferenceServerException):
+                triton.infer(model, inputs)
+        worker.stop()
+        with gateway.post(wide):
+            until(lambda: client.status("m").backlog == 1)
+        until(lambda: held() == 0, 5)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_no_redis_gives_503(start):

@@ -14,7 +14,7 @@ from .arrays import MAX_RANK, STRING_BYTES, Array, Reserve, Tensor, from_values,
 
 T = TypeVar("T")
 
-VALUE_BYTES = 8  # What each value, list and object counts for.
+_VALUE_BYTES, _OBJECT_BYTES = 8, 64  # What each counts for, toward the size limit.
 
 _WORDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
 _TAKEN: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
@@ -22,7 +22,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def parse(body: bytes, reserve: Reserve) -> dict[str, Any]:
-    reserve(VALUE_BYTES * (body.count(b",") + body.count(b"[") + body.count(b"{")))
+    reserve(_VALUE_BYTES * (body.count(b",") + body.count(b"[")) + _OBJECT_BYTES * body.count(b"{"))
     try:
         return expect(dict, json.loads(body), "the body")
     except RecursionError:

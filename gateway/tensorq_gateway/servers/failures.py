@@ -9,7 +9,14 @@ _log = logging.getLogger("tensorq.gateway")
 
 def explain(error: Exception) -> tuple[int, str]:
     """An HTTP status and a message. The details of the gateway's own faults go only to its log."""
-    if (status := status_of(error)) is not None:
-        return status, str(error)
-    _log.error("a call failed unexpectedly", exc_info=error)
-    return INTERNAL, "the gateway failed; its log says why"
+    if (status := status_of(error)) is None:
+        _log.error("a call failed unexpectedly", exc_info=error)
+    _drop_tracebacks(error)
+    return (status, str(error)) if status else (INTERNAL, "the gateway failed; its log says why")
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request, often in a cycle that would wait for the collector."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
