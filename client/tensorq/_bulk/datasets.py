@@ -17,7 +17,7 @@ from tensorq_broker.wire.tensors import Array
 
 from .._tables.feeding import Rows, gather
 from .formats import open_reader
-from .formats.numbers import parse_cells, parse_number
+from .formats.numbers import parse_columns, parse_number
 from .formats.reader import Block, Fed, Reader
 from .manifest import Manifest, Member
 from .plan import ANY_COLUMN, Chunk, Plan
@@ -147,9 +147,8 @@ class Dataset(ExitStack):
 
     def _add_text(self, block: Block, columns: dict[str, list[str]]) -> None:
         """Add columns that come from the files' names."""
-        for each in self._fed.values():
-            if each.name in columns:
-                block.columns[each] = parse_cells(columns[each.name], each, ".", block.errors)
+        fed = {each: columns[each.name] for each in self._fed.values() if each.name in columns}
+        block.columns |= parse_columns(fed, ".", block.errors)
         for name in columns.keys() & self.plan.carried:
             block.carried[name] = pa.array([text or None for text in columns[name]], pa.string())
 

@@ -17,7 +17,7 @@ import rq
 
 import tensorq
 from tensorq._bulk.parts import Parts
-from tensorq_broker.queue.bulk_store import BulkStore
+from tensorq_broker.queue.bulk_store import LEASE_SECONDS, BulkStore
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
 from tensorq_broker.wire import signatures
@@ -43,20 +43,6 @@ def bulk_worker(at):
 def assert_complete(out):
     table = pq.read_table(out).to_pydict()
     assert (table["row"], table["y"]) == ([*range(50)], [[2 * n + 1] for n in range(50)])
-
-
-def test_a_killed_workers_chunk_is_retried_with_no_help(
-    serve, client, paths, bulk_worker, small_chunks
-):
-    serve(model := Gated())
-    job = client.bulk("m", *paths)
-    with bulk_worker() as doomed:
-        assert model.entered.wait(30)
-        doomed.kill()
-    model.gate.set()
-    with bulk_worker(), bulk_worker():
-        assert job.wait(120).rows_done == 50
-    assert_complete(paths[1])
 
 
 def test_sigterm_stops_a_worker_in_mid_chunk_and_another_finishes(
@@ -319,3 +305,30 @@ def test_a_job_of_format_1_keeps_the_rows_that_it_began_with(serve, client, tmp_
     (out / "_tensorq.json").write_text(json.dumps(plan))
     assert client.bulk("m", source, out, header=True, local=True).wait().state == "done"
     assert pq.read_table(out)["y"].to_pylist() == [b" blue scarf"]
+
+
+@pytest.mark.parametrize("source", ["in.npy", "in"])
+def test_a_killed_workers_chunk_is_retried_with_no_help(
+    serve, client, tmp_path, paths, bulk_worker, small_chunks, redis, namespace, source
+):
+    def function(x):
+        if x.max() >= 20:
+            stalled.run("", [])
+        return {"y": 2 * x + 1}
+
+    stalled = Gated()
+    serve(Function(function))
+    (tmp_path / "in").mkdir()
+    for n in range(25):
+        (tmp_path / f"in/{n:02}.csv").write_text(f"x\n{2 * n}\n{2 * n + 1}\n")
+    job = client.bulk("m", tmp_path / source, tmp_path / "out")
+    with bulk_worker() as doomed:
+        assert stalled.entered.wait(30)
+        doomed.kill()
+    stalled.gate.set()
+    (lease,) = redis.keys(f"{namespace}:bulk:job:*:lease:*")
+    assert 0 < redis.ttl(lease) <= LEASE_SECONDS
+    redis.expire(lease, 1)  # This saves the wait.
+    with bulk_worker(), bulk_worker():
+        assert job.wait(120).rows_done == 50
+    assert_complete(tmp_path / "out")

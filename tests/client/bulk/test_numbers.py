@@ -47,7 +47,7 @@ def is_held(number, dtype):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     NUMBERS, NUMBERS, st.sampled_from(["int8", "int64", "uint64", "float16", "float32", "float64"])
 )

@@ -12,7 +12,7 @@ from tensorq_broker.errors import Malformed, brief
 from ..plan import Chunk
 from .csv_dialect import numbered, sniff
 from .csv_records import BadQuote, Dialect, Record, records
-from .numbers import is_number, parse_cells
+from .numbers import is_number, parse_columns
 from .reader import Block, Cursor, Fed, File, Hints, Known, Piece, Reader, pieces_of
 from .text import read_lines
 
@@ -79,7 +79,7 @@ class CsvReader(Reader):
             rows.append(cells)
         columns = dict(zip(names, zip(*rows, strict=True), strict=False))
         return Block(
-            {each: parse_cells(columns[each.name], each, decimal, errors) for each in fed},
+            parse_columns({each: columns[each.name] for each in fed}, decimal, errors),
             {name: pa.array(columns[name], pa.string()) for name in carried},
             errors,
         )
@@ -105,7 +105,10 @@ class CsvReader(Reader):
         for record in records(self._file, dialect.data_offset, dialect):
             if len(record.lines) > 1 and self._hints.quotes is None:
                 self._check_line_breaks(record, number)
-            if minds_spaces and any(cell != cell.strip(" ") for cell in record.cells):
+            may_have_spaces = minds_spaces and (
+                " " in record.lines[0].text or len(record.lines) > 1
+            )
+            if may_have_spaces and any(cell != cell.strip(" ") for cell in record.cells):
                 raise _Spaced
             if self._is_row(record):
                 last = record

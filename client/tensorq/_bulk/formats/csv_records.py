@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorq_broker.errors import Malformed, brief
@@ -22,15 +23,13 @@ class Dialect(NamedTuple):
     counts_empty_rows: bool = False
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
     cells: list[str]
     lines: list[Line]  # More than one, if a quoted cell holds a line break.
     start: int
     end: int
-
-    @property
-    def is_empty(self) -> bool:
-        return not any(map(str.strip, self.cells))
+    is_empty: bool
 
 
 class BadQuote(Malformed):
@@ -40,16 +39,22 @@ class BadQuote(Malformed):
 def records(file: File, offset: int, dialect: Dialect) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_REQUEST_BYTES))
     lines = read_lines(file, offset)
-    first: list[Line] = []
+    first: list[str] = []  # The line that begins a record. The parser asks for any others.
     spanned: list[Line] = []
 
-    def next_line() -> str:
-        spanned.append(first.pop() if first else next(lines))
-        return spanned[-1].text
+    def texts() -> Iterator[str]:
+        while True:
+            if first:
+                yield first.pop()
+            elif line := next(lines, None):
+                spanned.append(line)
+                yield line.text
+            else:
+                return
 
     keeping, skipping = (
         csv.reader(
-            iter(next_line, None),
+            texts(),
             delimiter=dialect.delimiter,
             quoting=csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE,
             skipinitialspace=skips,
@@ -59,7 +64,7 @@ def records(file: File, offset: int, dialect: Dialect) -> Iterator[Record]:
     )
     spaced_quote = f'{dialect.delimiter} "'
     for line in lines:
-        first, spanned = [line], []
+        first, spanned = [line.text], [line]
         try:
             cells = next(skipping if dialect.skips_spaces or spaced_quote in line.text else keeping)
         except csv.Error as error:
@@ -70,7 +75,7 @@ def records(file: File, offset: int, dialect: Dialect) -> Iterator[Record]:
             ) from None
         if dialect.skips_spaces and any(cell.endswith(" ") for cell in cells):
             cells = _without_end_spaces(cells, spanned)
-        yield Record(cells, spanned, line.start, spanned[-1].end)
+        yield Record(cells, spanned, line.start, spanned[-1].end, not "".join(cells).strip())
 
 
 def _without_end_spaces(cells: list[str], lines: list[Line]) -> list[str]:

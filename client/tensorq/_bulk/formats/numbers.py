@@ -1,8 +1,9 @@
 """Numbers that are written as text. A cell that is not plainly a number fails its row."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tensorq_broker.errors import Malformed, brief
-from tensorq_broker.wire.tensors import as_array
+from tensorq_broker.wire.tensors import Array, as_array
 
 from ..._tables.columns import Column
 from .reader import Fed
@@ -38,21 +39,46 @@ def is_null(cell: str) -> bool:
     return cell.strip().lower() in _NULLS
 
 
-def parse_cells(
-    cells: Sequence[str], fed: Fed, decimal: str | None, errors: dict[int, str]
-) -> Column:
-    """A column of text, for the dtype that it feeds. Arrow parses the plain numbers at once."""
-    if fed.dtype == "bytes":
-        return [cell or None for cell in cells] if fed.has_missing else list(cells)
-    kind, pattern = _plain_numbers(fed.dtype, decimal)
+def parse_columns(
+    columns: Mapping[Fed, Sequence[str]], decimal: str | None, errors: dict[int, str]
+) -> dict[Fed, Column]:
+    """Columns of text, each for the dtype that it feeds. Those of one dtype are parsed together."""
+    parsed: dict[Fed, Column] = {}
+    for dtype in dict.fromkeys(fed.dtype for fed in columns):
+        alike = {fed: cells for fed, cells in columns.items() if fed.dtype == dtype}
+        if dtype == "bytes":
+            for fed, cells in alike.items():
+                parsed[fed] = [cell or None for cell in cells] if fed.has_missing else list(cells)
+            continue
+        joined = _parse_plain(list(chain.from_iterable(alike.values())), dtype, decimal)
+        values, is_odd = (array.reshape(len(alike), -1) for array in joined)
+        for at, (fed, cells) in enumerate(alike.items()):
+            parsed[fed] = _with_odd_cells(fed, cells, values[at], is_odd[at], decimal, errors)
+    return parsed
+
+
+def _parse_plain(cells: list[str], dtype: str, decimal: str | None) -> tuple[Array, Array]:
+    """The numbers that Arrow can parse, and which of the cells need a closer look."""
+    kind, pattern = _plain_numbers(dtype, decimal)
     texts = pc.ascii_trim_whitespace(pa.array(cells, pa.large_string()))
     is_plain = pc.match_substring_regex(texts, f"^{pattern}$")
     texts = pc.if_else(is_plain, texts, "0")
     if decimal == ",":
         texts = pc.replace_substring(texts, ",", ".")
     values = np.array(texts.cast(kind))
+    return values, ~np.array(is_plain) | np.isinf(values)
+
+
+def _with_odd_cells(
+    fed: Fed,
+    cells: Sequence[str],
+    values: Array,
+    is_odd: Array,
+    decimal: str | None,
+    errors: dict[int, str],
+) -> Column:
     nulls = np.zeros(len(cells), bool)
-    for place in np.flatnonzero(~np.array(is_plain) | np.isinf(values)).tolist():
+    for place in np.flatnonzero(is_odd).tolist():
         cell = cells[place]
         nulls[place] = is_null(cell) if fed.has_missing else not cell.strip()
         try:

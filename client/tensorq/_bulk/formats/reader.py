@@ -132,10 +132,10 @@ class Cursor(Generic[R]):
         self._records: Iterator[R] = iter(())
         self._at: int | None = None
 
-    def take(self, offset: int, count: int) -> list[R]:
+    def take(self, offset: int, count: int) -> Iterator[R]:
         if self._at is None or not self._at <= offset < self._at + self._READ_AHEAD:
             self._records = self._records_from(offset)
-        self._at = None
-        taken = list(islice(dropwhile(lambda each: each.start < offset, self._records), count))
-        self._at = taken[-1].end if taken else None
-        return taken
+        self._at, record = None, None
+        for record in islice(dropwhile(lambda each: each.start < offset, self._records), count):
+            yield record
+        self._at = record.end if record else None

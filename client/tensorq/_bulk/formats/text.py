@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
@@ -10,7 +10,8 @@ from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 from .reader import File
 
 
-class Line(NamedTuple):
+@dataclass(slots=True)
+class Line:
     text: str
     start: int
     end: int

@@ -39,7 +39,7 @@ class TfRecordReader(Reader):
         return pieces_of(self._records(0), max_rows)
 
     def read(self, chunk: Chunk, fed: Collection[Fed], carried: Collection[str]) -> Block:
-        records = self._cursor.take(chunk.offset, chunk.rows)
+        records = list(self._cursor.take(chunk.offset, chunk.rows))
         data = [record.data for record in records]
         return Block(
             dict.fromkeys(fed, data),
