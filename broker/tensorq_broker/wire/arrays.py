@@ -51,12 +51,17 @@ def _unrounded(value: object) -> Array:
     if dtype not in DTYPE_NAMES:
         raise Malformed(f"dtype {array.dtype} cannot be sent; use one of {', '.join(DTYPES)}")
     # NumPy makes floats of integers that stand beside a float, or that need both int64 and uint64.
-    may_mix = isinstance(value, list | tuple | range) and types != {float} and dtype.kind in "fc"
-    if may_mix and (np.abs(array.real) >= np.float64(EXACT_IN_FLOAT64)).any():
+    may_mix = dtype.char in "dD" and types != {float}  # float64 or complex128
+    if may_mix and not hasattr(value, "dtype") and _has_huge_values(array):
         numbers = np.array([_plain(item) for item in np.asarray(value, object).flat], object)
         if ((numbers != array.ravel().astype(object)) & ~np.isnan(array.ravel())).any():
             return _as_objects(value)
     return array.astype(dtype, copy=False)
+
+
+def _has_huge_values(array: Array) -> bool:
+    sizes = np.abs(array.real)
+    return bool(((sizes >= EXACT_IN_FLOAT64) & (sizes < np.inf)).any())
 
 
 def _leaf_types(value: object, depth: int = 0) -> set[type]:

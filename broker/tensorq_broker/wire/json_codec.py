@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping
 from decimal import Decimal
 from itertools import accumulate, chain
@@ -14,6 +15,7 @@ from .tensors import BARE, MAX_RANK, Sparse, Tensor, Tensors, as_array, from_com
 
 # An empty list is 3 bytes of JSON and 64 of memory, so lists without values in them are limited.
 _SPARE_CONTAINERS, _CONTAINERS_PER_VALUE = 2**20, 2
+_LEAST_NORMAL_FLOAT32 = 2.0**-126  # Below it, a float32 has fewer bits.
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
 _STRING_OR_NON_FINITE = re.compile(f"({_STRING})|(NaN|-?Infinity)")
 
@@ -97,9 +99,14 @@ def _check_containers(text: bytes) -> None:
 
 
 def _number(text: str) -> float | Decimal:
+    """A float, unless it is inexact and also whole, infinite or halfway between narrower floats."""
     near = float(text)
-    # Only a float that is whole, infinite or halfway between two narrower floats can mislead.
-    if near.is_integer() or math.isinf(near) or (math.frexp(near)[0] * 2**25).is_integer():
+    if text.endswith(".0") and len(text) <= sys.float_info.dig:
+        return near
+    # A halfway point has 25 significant bits for float32, and at most 12 for the 16-bit floats.
+    bits = math.frexp(near)[0] * 2**25
+    may_be_halfway = bits % 2 == 1 or bits % 2**13 == 0 or abs(near) < _LEAST_NORMAL_FLOAT32
+    if may_be_halfway or near.is_integer() or math.isinf(near):
         exact = Decimal(text)
         return near if exact == near else exact
     return near

@@ -140,8 +140,10 @@ def map_values(convert: Callable[[Array], Array], tensor: Tensor) -> Tensor:
     """The same tensor, with its values converted."""
     if isinstance(tensor, Sparse):
         return Sparse(tensor.indices, convert(tensor.values), tensor.shape)
-    values, *splits = components_of(tensor)
-    return from_components([convert(values), *splits])
+    if isinstance(tensor, Ragged):
+        values, *splits = components_of(tensor)
+        return from_components([convert(values), *splits])
+    return convert(tensor)
 
 
 def slice_rows(tensor: Array | Ragged, start: int, stop: int) -> Array | Ragged:

@@ -1,4 +1,5 @@
 import math
+from collections import deque
 from decimal import Decimal, localcontext
 from fractions import Fraction
 
@@ -45,7 +46,7 @@ def almost_halfway(draw):
     if draw(st.booleans()):
         return (halfway << draw(st.integers(30, 60))) + nudge
     with localcontext(prec=200):
-        return halfway * Decimal(2) ** draw(st.integers(-40, 0)) + nudge * Decimal("1e-70")
+        return halfway * Decimal(2) ** draw(st.integers(-160, 0)) + nudge * Decimal("1e-70")
 
 
 EDGES = st.builds(lambda p, d: 2**p + d, st.sampled_from([7, 24, 53, 63, 64]), st.integers(-2, 2))
@@ -94,6 +95,7 @@ def test_without_a_dtype_nothing_is_lost(numbers):
     [
         ([11400714819323198485, 12345678901234567], "uint64"),
         ([2**53 + 1, 2.0], "int64"),
+        (deque([2**63 + 1, 1]), "uint64"),
         ([np.uint64(2**63 + 1), np.int64(1)], "uint64"),
         ([np.int64([2**53 + 1]), np.float32([2])], "int64"),
         # Where NumPy's own choice is exact it stands, since the digest of a request depends on it.
@@ -151,6 +153,11 @@ def test_a_cast_that_keeps_the_meaning_is_made(value, dtype, right):
 def test_a_cast_that_would_change_it_is_refused(value, dtype):
     with pytest.raises(Malformed, match=dtype):
         as_array(value, dtype)
+
+
+def test_json_of_ordinary_floats_needs_no_decimals():
+    numbers = [*np.random.default_rng(0).random(200, np.float32).tolist(), 0.0, 255.0, 0.1]
+    assert set(map(type, json_codec.parse(str(numbers), exact=True))) == {float}
 
 
 def test_a_real_bfloat16_array_is_taken():
