@@ -6,8 +6,11 @@ import tomllib
 import pytest
 
 from tensorq_worker.model.protocol import LoadError, OutOfMemory
+from tensorq_worker.tuning import timer
 from tensorq_worker.tuning.search import DEFAULT_ENGINE, Search, settings_of, updated_config
 from tensorq_worker.tuning.trial import Measure, Subject
+from tests.support.models import version_of
+from tests.worker.model.test_probe import TF32, Noisy
 
 
 def search(step, max_latency=1, agrees=lambda engine, rows: True, copies=2):
@@ -105,3 +108,16 @@ def test_only_the_default_engine_s_failure_ends_the_search():
 def test_writing_a_choice_without_xla_does_not_turn_auto_off(before, after):
     chosen = settings_of(search(lambda _, rows: linear(rows)).best, merges=True)
     assert tomllib.loads(updated_config(before, chosen))["xla"] == after
+
+
+def test_a_gpus_noise_is_not_taken_for_a_changed_answer(monkeypatch):
+    def trial(function, reference):
+        version = version_of(Noisy(function, TF32))
+        monkeypatch.setattr(timer, "load_once", lambda *_: version)
+        order = dict.fromkeys(["path", "signature", "inputs"]) | {"settings": {}}
+        loaded, *timed = timer.answer(iter([order | {"reference": reference}, [1, 1], [256, 1]]))
+        return loaded["reference"], [each["agrees"] for each in timed]
+
+    monkeypatch.setattr(timer, "_SECONDS", 0)
+    reference, agrees = trial(lambda x: x, None)
+    assert (agrees, trial(lambda x: 1.04 * x, reference)[1]) == ([True, True], [False, False])

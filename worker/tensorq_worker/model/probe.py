@@ -23,9 +23,9 @@ PROBE_ROWS = 6
 
 # What is always taken for rounding, as a share of an output's largest value. Other lengths change
 # a ragged input's shape, and with it the rounding.
-ACROSS_SIZES, _ACROSS_LENGTHS, _SAME_SIZE = 1e-3, 1e-4, 1e-6
-# A noisy model is allowed this many times its measured noise, but never more than `MAX_NOISE`.
-_NOISE_FACTOR, MAX_NOISE = 4, 0.05
+_ACROSS_SIZES, _ACROSS_LENGTHS, _SAME_SIZE = 1e-3, 1e-4, 1e-6
+# A noisy model is allowed this many times its measured noise, but never more than `_MAX_NOISE`.
+_NOISE_FACTOR, _MAX_NOISE = 4, 0.05
 # Noise can tip a near tie, so in a noisy model this share of ids or labels may change with size.
 _MAX_TIPPED = 1 / 3
 # Some models mix rows only when values are large, as in clipping by a global norm, or negative.
@@ -94,7 +94,7 @@ class _Probe:
         results = list(map(self._run, batches))
         actual = _joined(results)
         expected = fill_to(self._merged, count_rows(actual))
-        if not differing(expected, actual, ACROSS_SIZES):
+        if not differing(expected, actual, _ACROSS_SIZES):
             return
         # A kernel that only large batches get brings noise that small ones do not show.
         first = cut(actual, 0, self._rows)
@@ -102,7 +102,7 @@ class _Probe:
         is_noisy = max(noise.values(), default=0) > _ACROSS_LENGTHS
         for name, tensor in expected.items():
             if name in noise:
-                is_same = agree(tensor, actual[name], _tolerance(noise[name], ACROSS_SIZES))
+                is_same = agree(tensor, actual[name], allowance(noise[name]))
             else:
                 is_same = _changed_share(tensor, actual[name]) <= (_MAX_TIPPED if is_noisy else 0)
             if not is_same:
@@ -132,7 +132,7 @@ class _Probe:
         if agree(expected, actual, least):
             return True
         noise = self._jitter if is_same_size else self._noise
-        return agree(expected, actual, _tolerance(noise.get(name, 0), least))
+        return agree(expected, actual, allowance(noise.get(name, 0), least))
 
     @cached_property
     def _noise(self) -> dict[str, float]:
@@ -156,7 +156,7 @@ class _Probe:
         """For each output, how much the same batch differs between runs, as on a GPU it may."""
         again = [self._run(self._sample) for _ in range(2)]
         gaps = {n: max(gap(t, each[n]) for each in again) for n, t in self._merged.items()}
-        return {name: found for name, found in gaps.items() if found <= ACROSS_SIZES}
+        return {name: found for name, found in gaps.items() if found <= _ACROSS_SIZES}
 
     def _run(self, batch: Tensors) -> Tensors:
         outputs, rows = self._model_call(batch), count_rows(batch)
@@ -186,8 +186,9 @@ def _scaled(tensors: Tensors, scale: float) -> Tensors:
     return {name: map_values(scaled, tensor) for name, tensor in tensors.items()}
 
 
-def _tolerance(noise: float, least: float) -> float:
-    return max(least, min(_NOISE_FACTOR * noise, MAX_NOISE))
+def allowance(noise: float, least: float = _ACROSS_SIZES) -> float:
+    """How far outputs may differ, for a model whose own noise was measured as `noise`."""
+    return max(least, min(_NOISE_FACTOR * noise, _MAX_NOISE))
 
 
 def _changed_share(expected: Tensor, actual: Tensor) -> float:

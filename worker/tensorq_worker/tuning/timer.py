@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from statistics import median
 from typing import Any
@@ -23,12 +24,13 @@ from ..execution.step import merge, run_once
 from ..loading.versions import load_once
 from ..loading.warm_up import accepted_sample
 from ..model import runtime
-from ..model.agreement import differing
-from ..model.probe import ACROSS_SIZES
+from ..model.agreement import differing, gap, is_float
+from ..model.probe import allowance
 from ..model.protocol import LoadError, OutOfMemory, StepError
 from ..model.rows import count_rows, cut, fill_to
 
 _SECONDS = 0.4
+_NOISE_ROWS = (1, 2, 16)
 
 
 def answer(messages: Iterator[Any]) -> Iterator[dict[str, Any]]:
@@ -40,13 +42,18 @@ def answer(messages: Iterator[Any]) -> Iterator[dict[str, Any]]:
     sample = _sample(served, order["inputs"])
     merges = served.merging.verdict.merges
     outputs = served.replicas.run_whole(served.name, sample)
-    reference = codec.decode(order["reference"]) if order["reference"] else outputs
-    yield {"reference": codec.encode(outputs), "merges": merges}
+    encoded, tolerance = (
+        msgpack.unpackb(order["reference"])
+        if order["reference"]
+        else (codec.encode(outputs), allowance(_noise(served, sample, outputs) if merges else 0))
+    )
+    reference = codec.decode(encoded)
+    yield {"reference": msgpack.packb([encoded, tolerance]), "merges": merges}
 
     for rows, concurrency in messages:
         inputs, expected = (_resized(t, rows) if merges else t for t in (sample, reference))
         step = partial(run_once, served, inputs, rows, merges)
-        agrees = differing(expected, step(), ACROSS_SIZES) is None
+        agrees = differing(expected, step(), tolerance) is None
         seconds, rate = _time(step, concurrency)
         yield {"step": seconds, "rate": rate * rows, "agrees": agrees}
 
@@ -62,6 +69,17 @@ def _sample(served: ServedSignature, given: bytes | None) -> Tensors:
     if form.shapes is not None:
         served.merging.observe(sample)
     return sample
+
+
+def _noise(served: ServedSignature, sample: Tensors, outputs: Tensors) -> float:
+    """How much the batch size alone changes the default engine's answers, as it does on a GPU."""
+    gaps = [0.0]
+    with suppress(OutOfMemory):
+        for rows in _NOISE_ROWS:
+            resized = served.replicas.run_whole(served.name, _resized(sample, rows))
+            expected = _resized(outputs, rows)
+            gaps += [gap(expected[name], t) for name, t in resized.items() if is_float(t)]
+    return max(gaps)
 
 
 def _resized(tensors: Tensors, rows: int) -> Tensors:

@@ -48,7 +48,7 @@ class Trial:
         self._replies = msgpack.Unpacker(replies, max_buffer_size=0)
 
     def load(self, subject: Subject, reference: bytes | None) -> tuple[bytes, bool]:
-        """Returns its outputs for the sample, and whether requests merge."""
+        """Returns the `reference` that later trials must agree with, and whether requests merge."""
         order = {
             "path": subject.path,
             "settings": {**subject.given, **self._engine, "batch_sizes": None},

@@ -98,6 +98,11 @@ def test_the_only_signature_is_the_default(replicas, model, versions):
     assert "regress" in version.choose(None).name
 
 
+def test_an_evaluation_graph_with_sparse_inputs_loads(replicas, versions):
+    served = versions(FOLDER / "tfx_eval_tag", replicas, warm_up=False).first().choose(None)
+    assert any(spec.sparse for spec in served.signature.inputs.values())
+
+
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
