@@ -85,6 +85,7 @@ class Parts:
         failed, first = 0, next(tables)
         schema = first.schema
         with (
+            writing(self._location),
             draft_of(self._fs, f"{self._root}/{_name(index)}") as file,
             # Dictionaries cost most of the writing time, and rarely help with scores.
             pq.ParquetWriter(

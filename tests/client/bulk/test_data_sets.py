@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -203,3 +204,32 @@ def test_export(serve, client, tmp_path, small_chunks):
     assert [row[1] for row in rows] == [f"'{key}" for key in keys[:4]] + keys[4:]
     with pytest.raises(tensorq.InvalidInput, match="is the job's input"):
         bulk.export(paths[1], paths[0])
+
+
+def test_repeated_images_count_at_their_full_size(measurer, score, tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorq._bulk.formats.reader.CHUNK_BYTES", 2**20)
+    monkeypatch.setattr("tensorq._bulk.survey.CHUNK_BYTES", 2**20)
+    images = [{"bytes": b"x" * 50_000, "path": None}] * 60
+    write(tmp_path / "t.parquet", {"image": images, "tags": [["a"]] * 60})
+    assert score("t.parquet")["y"] == [50_000] * 60
+    assert len(list((tmp_path / "out0").glob("part-*"))) == 3
+
+
+def test_kept_columns_keep_their_types_through_a_retry(serve, client, tmp_path):
+    serve()
+    kept = {
+        "at": pa.array([0, 1], pa.timestamp("ms", "Europe/Oslo")),
+        "text": pa.array(["a", None], pa.large_string()),
+        "price": pa.array([Decimal("-1.50"), None]),
+        "nested": pa.array([{"a": [1]}, None]),
+        "nothing": pa.nulls(2),
+    }
+    paths = tmp_path / "t.parquet", tmp_path / "out"
+    write(paths[0], {"x": [1, None], **kept})
+    client.bulk("m", *paths, keep=list(kept), local=True).wait()
+    client.bulk("m", *paths, keep=list(kept), missing=2, retry_failed=True, local=True).wait()
+    out = pq.read_table(paths[1])
+    assert (out.select(kept), out["y"].to_pylist()) == (pa.table(kept), [[3], [5]])
+    for name in ("all.csv", "all.jsonl"):
+        bulk.export(paths[1], tmp_path / name)
+        assert "1970-01-01 01:00:00" in (tmp_path / name).read_text()

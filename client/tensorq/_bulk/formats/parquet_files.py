@@ -13,6 +13,8 @@ from ..._tables.arrow import from_arrow, plain
 from ..plan import Chunk
 from .reader import Block, Fed, File, Known, Piece, Reader, even_pieces
 
+_SAMPLE_ROWS = 32
+
 
 class ParquetReader(Reader):
     def __init__(self, file: File, known: Known, ending: str) -> None:
@@ -59,7 +61,17 @@ class ParquetReader(Reader):
         # Encoded pages can be far smaller than their values, which take about 8 bytes each.
         values = sum(g.column(i).num_values for g in self._groups for i in range(g.num_columns))
         size = max(8 * values, sum(group.total_byte_size for group in self._groups))
-        return even_pieces(self._starts[-1], size / max(self._starts[-1], 1), max_rows)
+        rows = self._starts[-1]
+        return even_pieces(rows, max(size / max(rows, 1), self._sampled_text_bytes()), max_rows)
+
+    def _sampled_text_bytes(self) -> float:
+        """A row's bytes of text, going by the first rows. Text that repeats is stored only once."""
+        schema = self._parquet.schema
+        paths = [each.path for each in schema if each.physical_type == "BYTE_ARRAY"]
+        if not paths or self._starts[-1] <= _SAMPLE_ROWS:
+            return 0
+        batch = next(self._parquet.iter_batches(_SAMPLE_ROWS, columns=paths, use_threads=False))
+        return float(sum(plain(column).nbytes for column in batch.columns) / len(batch))
 
     def read(self, chunk: Chunk, fed: Collection[Fed], carried: Collection[str]) -> Block:
         group = bisect_right(self._starts, chunk.first_row) - 1
