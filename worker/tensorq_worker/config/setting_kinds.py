@@ -116,6 +116,7 @@ def _text(value: Any) -> str:
 
 
 SIZE = Kind("SIZE", "a size such as 500kB or 64MiB", _size)
+SIZE_OR_ZERO = Kind("SIZE", "0, or a size such as 500kB", lambda value: int(_scaled(value, _BYTES)))
 SWITCH = Kind("", "true or false", _switch)
 SWITCH_OR_AUTO = Kind("", "auto, true or false", _switch_or_auto)
 DEVICES = Kind("LIST", "auto, or devices of one kind such as gpu:0,gpu:1 or cpu:0,cpu:1", _devices)

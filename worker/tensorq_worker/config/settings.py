@@ -124,6 +124,18 @@ class Settings:
     reload_interval: float = _setting(
         "10s", kinds.duration("0s", "1d"), "How often to look for a new version. 0 turns this off."
     )
+    check_versions: bool = _setting(
+        True,
+        kinds.SWITCH,
+        "Compare a new version with the present one before it takes traffic, and hold it back if "
+        "it gives NaN or infinity; with a [rollout] table, also if it would break callers.",
+    )
+    idle_unload: float = _setting(
+        "0s",
+        kinds.duration("0s", "3650d"),
+        "Unload the model after this long without a request, and load it again when one comes. "
+        "That request waits for the load. 0 keeps the model loaded.",
+    )
     warm_up: bool = _setting(
         True,
         kinds.SWITCH,
@@ -157,6 +169,12 @@ class Settings:
         kinds.SIZE,
         "The worker takes no more requests from Redis while this much data waits for a step. It "
         "limits the worker's memory, and also the size of a batch.",
+    )
+    keep_failed_inputs: int = _setting(
+        0,
+        kinds.SIZE_OR_ZERO,
+        "Keep the inputs of a failed request, if they are no larger than this, for tensorq "
+        "failures --save and --replay. 0 keeps none, since inputs may be private.",
     )
     threads: int = _setting(
         0,
