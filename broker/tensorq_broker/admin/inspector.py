@@ -7,6 +7,7 @@ from typing import Any
 
 from ..queue import payloads, scripts
 from ..queue.entries import Entry, arrival_ms, parse_entry
+from ..queue.heartbeat import Choices, no_version
 from ..queue.keys import PRIORITIES, Keys, checked_name, models_key
 from ..queue.payloads import Payloads
 from ..queue.producer import Producer
@@ -44,13 +45,20 @@ class Inspector:
         self, model: str, version: str | None = None
     ) -> dict[str, signatures.Signature] | None:
         """`None` if no worker has ever served `model`, or if `version` is not served."""
-        key, field = self._keys(model).model, f"signatures:{version}" if version else "signatures"
+        name = version and (int(version) if version.isdecimal() else version)
+        key, field = self._keys(model).model, f"signatures:{name}" if version else "signatures"
         text = self.link.call(key, "HGET", key, field)
         return None if text is None else signatures.loads(text)
 
+    def version_of(self, model: str, label: str) -> int | None:
+        """The number that a label stands for; `None` if there is no such label."""
+        key = self._keys(model).model
+        number = self.link.call(key, "HGET", key, f"label:{label}")
+        return None if number is None else int(number)
+
     def no_version(self, model: str, version: str) -> str:
-        served = sorted({worker.version for worker in self.status(model).workers})
-        return f"{model} has no version {version!r}; its workers serve {served}"
+        workers = self.status(model).workers
+        return no_version(model, version, [Choices(w.versions, w.labels) for w in workers])
 
     def never_served(self, model: str) -> str:
         known = ", ".join(self.models()) or "none"

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Self
 
 from ..runs import runs
@@ -52,6 +52,12 @@ class Bundle:
 
     def each(self) -> list["Bundle"]:
         return [self.slice(place, place + 1) for place in range(len(self))]
+
+    def where(self, is_kept: Sequence[bool]) -> "Bundle":
+        columns = (self.entry_ids, self.request_ids, self.replies)
+        entry_ids, request_ids, replies = (list(compress(each, is_kept)) for each in columns)
+        terms = (self.priority, self.options, self.is_json, self.problem)
+        return Bundle(*terms, entry_ids, request_ids, replies, list(compress(self.inputs, is_kept)))
 
     def without(self, entry_ids: Container[str]) -> list["Bundle"]:
         kept = [entry_id not in entry_ids for entry_id in self.entry_ids]

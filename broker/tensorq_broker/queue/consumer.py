@@ -10,16 +10,17 @@ from typing import Any, Literal, NamedTuple
 from ..errors import MemoryFull, MissingGroup, Refused
 from ..runs import joined
 from ..transport.link import Link
-from ..transport.resp import Argument, Names
+from ..transport.resp import Argument, Names, as_dict
 from ..transport.server_facts import server_facts
 from ..wire import signatures
 from . import scripts
 from .bundles import Bundle, parse_bundles
 from .entries import arrival_ms, stream_order
-from .heartbeat import Heartbeat
+from .heartbeat import Choices, Heartbeat
 from .keys import FORMAT, GROUP, PRIORITIES, Keys, Priority
 from .payloads import Payloads
 from .producer import Producer
+from .rollouts import ShadowTurn
 from .settling import Attempt, Outcome, settle_command
 
 # Why a request may not start; lua/start.lua explains each.
@@ -31,6 +32,10 @@ HANDED_BACK_MS = 30 * 86_400_000
 _SUSPECT_DELIVERIES = 2
 # Redis serves nobody else during a script, and takes about 3 ms for each MB in one.
 MAX_SCRIPT_BYTES = 8 * 2**20
+
+_PASS_ON = scripts.Script("pass_on")
+
+Signatures = Mapping[str, signatures.Signature]
 
 
 class Reclaimed(NamedTuple):
@@ -55,11 +60,12 @@ class Consumer:
         self.keys = keys
         self.name = name
         self.payloads = Payloads(link, keys)
+        self.shadow_turn = ShadowTurn(link, keys, name)
         self._link = link
         self._renewal_link = renewal_link or link  # So that a slow settle cannot cost a lease.
         self.result_ttl_ms = result_ttl_ms
-        self._signatures = "{}"
-        self._is_published = False
+        self._published = {"signatures": "{}"}  # Fields of the model hash.
+        self._has_joined = self._is_published = False
         self._clock_offset = time.time() - time.monotonic()  # Until the first heartbeat.
 
     def now(self) -> float:
@@ -70,13 +76,28 @@ class Consumer:
         """A time of this process's monotonic clock, on Redis's."""
         return round((local + self._clock_offset) * 1000)
 
-    def join(self, served: Mapping[str, signatures.Signature]) -> None:
-        self._signatures, self._is_published = signatures.dumps(served), False
+    def join(self, served: Signatures) -> None:
+        self.publish(served, {}, {})
         self._rejoin(self._link)
+
+    def publish(
+        self, served: Signatures, versions: Mapping[int, Signatures], labels: Mapping[str, int]
+    ) -> None:
+        """Have the next heartbeat create the streams if need be, and publish these."""
+        texts = {number: signatures.dumps(each) for number, each in versions.items()}
+        published = {"signatures": signatures.dumps(served)}
+        published |= {f"signatures:{number}": text for number, text in texts.items()}
+        for label, number in labels.items():
+            published |= {f"signatures:{label}": texts[number], f"label:{label}": str(number)}
+        self._published, self._is_published = published, False
 
     def heartbeat(self, report: Heartbeat) -> None:
         keys = [self.keys.streams["normal"], self.keys.workers, self.keys.model]
-        arguments: list[Argument] = [self.name, report.lease_ms, json.dumps(asdict(report))]
+        names = [*map(str, report.versions), *report.labels]
+        text = json.dumps({**asdict(report), "names": names})
+        arguments: list[Argument] = [self.name, report.lease_ms, text]
+        if not self._has_joined:  # It checks the format, before anything else is written.
+            self._rejoin(self._renewal_link)
         sent = time.monotonic()
         (seconds, micros), is_joined = self._renewal_link.run(scripts.HEARTBEAT, keys, arguments)
         # Redis read its clock between our two readings. Move the offset only as far as that shows.
@@ -92,6 +113,22 @@ class Consumer:
         self._link.call(self.keys.workers, "HDEL", self.keys.workers, self.name)
         self.payloads.sweep()
         return count
+
+    def other_workers(self) -> dict[str, Choices]:
+        """The live ones, by name."""
+        now, key = self.now() * 1000, self.keys.workers
+        reports = {
+            n: json.loads(r) for n, r in as_dict(self._link.call(key, "HGETALL", key)).items()
+        }
+        return {
+            name: Choices(report.get("versions", ()), report.get("labels", {}))
+            for name, report in reports.items()
+            if name != self.name and now - report["seen_at"] <= report["lease_ms"]
+        }
+
+    def pass_on(self, bundle: Bundle, worker: str) -> None:
+        keys = [self.keys.streams[bundle.priority]]
+        self._run(_PASS_ON, keys, [self.name, worker, Names(bundle.entry_ids)])
 
     def server_uptime(self) -> float:
         return float(server_facts(self._link, self.keys.model).get("uptime_in_seconds", "inf"))
@@ -208,13 +245,14 @@ class Consumer:
 
     def _rejoin(self, link: Link) -> None:
         keys = [*self.keys.streams.values(), self.keys.model]
-        stored = link.run(scripts.JOIN, keys, [FORMAT, self._signatures, self.result_ttl_ms])
+        fields = [text for pair in self._published.items() for text in pair]
+        stored = link.run(scripts.JOIN, keys, [FORMAT, self.result_ttl_ms, *fields])
         if int(stored) != FORMAT:
             raise Refused(
                 f"{self.keys.model} is in format {int(stored)}, and this release reads format "
                 f"{FORMAT}; upgrade tensorq"
             )
-        self._is_published = False
+        self._has_joined, self._is_published = True, False
         with suppress(MemoryFull):  # Draining matters more; the next heartbeat tries again.
             link.call(self.keys.models, "SADD", self.keys.models, self.keys.name)
             self._is_published = True

@@ -13,6 +13,7 @@ from ..model.replicas import Replicas
 from ..telemetry import log
 from .fitting import Fitter
 from .padding import Padding
+from .sample import Sample
 
 
 class ServedSignature:
@@ -45,6 +46,7 @@ class ServedSignature:
             most_bytes=settings.max_waiting_bytes,
             on_change=partial(_announce, model_name, version, name),
         )
+        self.sample = Sample()
         self.known_good: Tensors | None = None  # An input that has worked.
         self.refusal: str | None = None  # The model's error, if it accepted no made-up input.
 

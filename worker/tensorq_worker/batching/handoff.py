@@ -57,6 +57,11 @@ class Handoff:
         with self._lock:
             return not self._scheduler
 
+    def has_spare_room(self) -> bool:
+        """Whether no request is known to wait for a step, here or in Redis."""
+        with self._lock:
+            return not (self._scheduler or any(self._scheduler.is_fetching.values()))
+
     def add(self, requests: list[Checked], priority: Priority, more_is_coming: bool) -> None:
         with self._lock:
             if self._is_ended:

@@ -8,6 +8,10 @@ _BYTES = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
+class SettingError(ValueError):
+    pass
+
+
 class Kind(NamedTuple):
     metavar: str  # Stands for the value in `--help`. Empty for a flag that takes none.
     accepts: str  # Completes "it must be ...".

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 from tensorq_broker.errors import brief
 
 from . import setting_kinds as kinds
+from .rollout import TABLE, Rollout, parse_rollout
 from .setting_kinds import Kind
+from .setting_kinds import SettingError as SettingError
 
 CONFIG_FILE = "tensorq.toml"
-
-
-class SettingError(ValueError):
-    pass
 
 
 class Setting(NamedTuple):
@@ -261,16 +259,27 @@ def _parse(kind: Kind, value: object, where: str) -> Any:
         raise SettingError(f"{where} is {brief(value)}; it must be {kind.accepts}") from None
 
 
-def parse_config(text: bytes, where: str) -> dict[str, Any]:
-    """The settings in a tensorq.toml."""
+def _document(text: bytes, where: str) -> dict[str, Any]:
     try:
-        document = tomllib.loads(text.decode("utf-8-sig"))
+        return tomllib.loads(text.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise SettingError(f"{where} is not UTF-8; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingError(f"{where} is not valid TOML: {error}") from None
+
+
+def rollout_in(text: bytes, where: str) -> Rollout | None:
+    """The `[rollout]` table of a tensorq.toml, if it has one."""
+    table = _document(text, where).get(TABLE)
+    return None if table is None else parse_rollout(table, where)
+
+
+def parse_config(text: bytes, where: str) -> dict[str, Any]:
+    """The settings in a tensorq.toml. Its `[rollout]` table is checked too."""
+    document = _document(text, where)
+    parse_rollout(document.pop(TABLE, {}), where)
     for key in document.keys() - SETTINGS.keys():
-        close = difflib.get_close_matches(key.lower(), SETTINGS, n=1)
+        close = difflib.get_close_matches(key.lower(), [*SETTINGS, TABLE], n=1)
         hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(SETTINGS)}"
         raise SettingError(f"{where} has the unknown key {brief(key)}; {hint}")
     for setting in (SETTINGS[key] for key in document if SETTINGS[key].runs_code):

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import attrgetter
@@ -15,6 +16,7 @@ from ..model.protocol import StepError
 from ..model.replicas import size_of
 from ..model.rows import cut
 from ..telemetry.meter import Meter
+from ..telemetry.spans import trace_step
 from .attempts import MAX_RESULT_BYTES, Attempts
 from .isolation import isolate, isolate_parts
 from .outcomes import outcomes_of
@@ -47,7 +49,16 @@ class _Progress:
 
 
 class Runner:
-    def __init__(self, attempts: Attempts, meter: Meter, policy: BatchPolicy) -> None:
+    def __init__(
+        self,
+        attempts: Attempts,
+        meter: Meter,
+        policy: BatchPolicy,
+        turn: AbstractContextManager[None],
+    ) -> None:
+        # Is shown each step that did not raise: its requests, inputs and outputs.
+        self.onlooker: Callable[[list[Checked], Tensors, Tensors], None] | None = None
+        self._turn = turn
         self._attempts = attempts
         self._meter = meter
         self._policy = policy
@@ -130,19 +141,24 @@ class Runner:
         began, has_raised = time.monotonic(), False
         try:
             merged = merge(served, [request.inputs for request in requests])
-            with slot:
+            with slot, self._turn:
                 began = time.monotonic()
                 outputs = run_once(served, merged, rows, may_spread)
                 ended = time.monotonic()
             results = [StepResult(len(requests), rows, outputs)]
         except StepError as error:
-            with slot:
+            with slot, self._turn:
                 results = _isolate(singles_of(requests), rows, error)
                 ended, has_raised = time.monotonic(), True
         step_ended(ended - began)
-        self._meter.stepped(rows, began, ended)
+        self._meter.stepped(rows, began, ended, served.version)
+        trace_step(
+            served.model_name, served.version, (r.bundle for r in requests), rows, began, ended
+        )
         if not has_raised:
-            self._learn_from(first)
+            self._learn_from(first, ended)
+            if onlooker := self.onlooker:
+                onlooker(requests, merged, outputs)
         return results
 
     def _settle(self, requests: list[Checked], result: StepResult) -> None:
@@ -154,9 +170,11 @@ class Runner:
             outcomes = outcomes_of(alike, outputs)
             self._attempts.settle(outcomes, attempt._replace(batch_rows=result.rows))
 
-    def _learn_from(self, request: Checked) -> None:
+    def _learn_from(self, request: Checked, now: float) -> None:
         """Keep an input that works, and show it to the probe if merging is still undecided."""
         served = request.served
+        if now >= served.sample.next_at:
+            served.sample.add(request.bundle.slice(0, 1), now)
         if served.known_good is None:
             served.known_good = _first_inputs(request)
         if not served.merging.verdict.is_final and request.form.shapes is not None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
@@ -13,7 +14,8 @@ from tensorq_broker.queue.keys import Priority
 from tensorq_broker.queue.settling import Attempt, Outcome
 from tensorq_broker.transport.backoff import pauses
 
-from ..admission.requests import Checked, admit
+from ..admission.lineup import Lineup
+from ..admission.requests import Checked
 from ..admission.served import Version
 from ..batching.handoff import Handoff
 from ..batching.scheduler import load_of
@@ -24,6 +26,7 @@ from ..telemetry import log
 from ..telemetry.meter import Meter
 from .fetching import Claimed, Fetcher
 from .gate import Gate
+from .strays import pass_on
 from .suspects import Suspects
 
 # A blocked claim cannot be interrupted, so a stop or an expired lease may go unnoticed this long.
@@ -44,11 +47,11 @@ class Intake:
     runner: Runner
     gate: Gate
     meter: Meter
-    current: Callable[[], Version]
+    current: Callable[[], Lineup]
     stopping: threading.Event
 
     def __post_init__(self) -> None:
-        self._settings = self.current().settings
+        self._settings = self.current().serving.settings
         self._suspects = Suspects(self._settings)
         self._fetcher = Fetcher(self.consumer, self.leases, self._settings.max_request_bytes)
         # What an entry is expected to bring. Until one is seen, they are claimed singly.
@@ -120,7 +123,8 @@ class Intake:
         if self.stopping.is_set():
             self.leases.release(bundle for bundle, _ in claimed)  # They are handed back.
             return
-        requests, bundles = [], []
+        requests: list[Checked] = []
+        bundles = []
         for bundle, attempts in self._fetcher.sort_out(claimed):
             if attempts is None:
                 bundles.append(bundle)
@@ -130,18 +134,27 @@ class Intake:
             else:
                 self._suspects.add([(one, attempts) for one in bundle.each()])
         if bundles:
-            with self.gate:
-                requests = self._admit(bundles, self.current())
+            lineup = self.current()
+            for version, own in self._route(bundles, lineup).items():
+                with self.gate:
+                    requests += self._admit(own, version, lineup)
             self._entry_bytes = max([max(map(len, bundle.inputs)) for bundle in bundles])
         if requests:
             load = sum([load_of(request, self._settings.max_batch_size) for request in requests])
             self._entry_rows = load / sum([len(request.bundle) for request in requests])
         self.handoff.add(requests, self.priority, self._more_is_coming or self._fetcher.has_work())
 
-    def _admit(self, bundles: list[Bundle], version: Version) -> list[Checked]:
+    def _route(self, bundles: list[Bundle], lineup: Lineup) -> dict[Version, list[Bundle]]:
+        routes, strays = lineup.route(bundles)
+        if strays:
+            self.attempts.settle(pass_on(strays, lineup, self.consumer, self.leases), Attempt())
+        return routes
+
+    def _admit(self, bundles: list[Bundle], version: Version, lineup: Lineup) -> list[Checked]:
         with self.meter.timer:
-            requests, failures = admit(bundles, version, self.consumer.now())
-        self.attempts.settle(failures, Attempt())
+            requests, failures = lineup.admit(bundles, version, self.consumer.now())
+        for is_named, alike in groupby(failures, lambda each: bool(each.bundle.options.version)):
+            self.attempts.settle(alike, Attempt(version.number if is_named else lineup.serve))
         return requests
 
     def _recover(self) -> None:
@@ -196,11 +209,13 @@ class Intake:
         if self.stopping.is_set():
             self.leases.release(suspects)
             return []
-        version = self.current()
-        attempt, refused = self.attempts.start(suspects, version.number, number)
-        requests = self._admit(
-            [one for one in suspects if one.entry_ids[0] not in refused], version
-        )
-        for request in requests:
-            request.attempt = attempt
+        lineup, requests = self.current(), []
+        for version, own in self._route(suspects, lineup).items():
+            attempt, refused = self.attempts.start(own, version.number, number)
+            started = [one for one in own if one.entry_ids[0] not in refused]
+            for request in self._admit(started, version, lineup):
+                request.attempt, refused = attempt, ()
+                if (other := request.served.version) != version.number:  # The canary declined it.
+                    request.attempt, refused = self.attempts.start([request.bundle], other, number)
+                requests += [] if refused else [request]
         return requests

@@ -18,6 +18,7 @@ from tensorq_broker.transport.backoff import persist
 from tensorq_broker.transport.link import Link
 from tensorq_broker.transport.server_facts import server_facts
 
+from ..admission.lineup import Lineup
 from ..config.settings import Settings, resolve
 from ..loading.sources import Source
 from ..loading.versions import VersionLoader
@@ -152,7 +153,8 @@ def _reload(library: VersionLoader, worker: Worker, name: str, interval: float) 
         time.sleep(interval)
         try:
             if version := library.better():
-                retired.add(worker.swap(version).model)
+                retired.add(worker.service(name).version.model)  # type: ignore[union-attr]
+                worker.swap(Lineup.of(version))
         except Exception as error:  # The version that is served is still good.
             log.failure("load_failed", error, expected=(), model=name)
         if retired:

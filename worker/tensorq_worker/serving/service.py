@@ -1,17 +1,17 @@
 """Serving one model: the threads that claim, run and renew, from their start to a clean stop."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.consumer import Consumer
-from tensorq_broker.queue.heartbeat import FEATURES, Heartbeat
 from tensorq_broker.queue.keys import PRIORITIES
 
-from ..admission.packs import takes_packs
+from ..admission.lineup import Lineup
 from ..admission.requests import Checked
 from ..admission.served import Version
 from ..batching.handoff import Handoff
@@ -24,25 +24,40 @@ from ..telemetry import log
 from ..telemetry.meter import Meter
 from .gate import Gate
 from .intake import Intake
+from .reporting import heartbeat_of
+from .shadowing import Shadowing
 
 # A quick step that began just before the end of the grace is waited for, so that it is not lost.
 _LAST_STEP_SECONDS = 0.5
 
 
 class Service:
-    def __init__(self, consumer: Consumer, version: Version, gate: Gate, meter: Meter) -> None:
-        settings = version.settings
-        self.name = version.model_name
-        self.settings = settings
-        self.version = version
+    """Until it is started, the model rests: it is listed as served, and has no threads."""
+
+    def __init__(
+        self,
+        consumer: Consumer,
+        lineup: Lineup,
+        gate: Gate,
+        meter: Meter,
+        turn: AbstractContextManager[None],
+    ) -> None:
+        self.name = lineup.serving.model_name
+        self.settings = settings = lineup.serving.settings
+        self.lineup = lineup
         self.consumer = consumer
         self.meter = meter
-        version.replicas.timer = meter.timer
+        self.turn = turn
+        self.is_active = False
+        self.is_wanted = False  # A request waits for the model to be loaded.
+        self.reported_at = -math.inf
         self.failure: BaseException | None = None  # What ended one of its threads.
         self.is_connected = True
         self._gate = gate
         self._stopping = threading.Event()
         self._draining = threading.Lock()
+        self._reporting = threading.Lock()
+        self._has_left = False
         self._leases = Leases(consumer, settings)
         self._attempts = Attempts(consumer, self._leases, settings, self.meter)
         policy = BatchPolicy(
@@ -52,8 +67,9 @@ class Service:
             settings.concurrency,
         )
         self._handoff = Handoff(policy, consumer.now)
-        self._handoff.one_at_a_time = version.model.writes_state
-        self._runner = Runner(self._attempts, meter, policy)
+        self._runner = Runner(self._attempts, meter, policy, turn)
+        self._shadowing: Shadowing | None = None
+        self._adopt(lineup)
         parts = (
             consumer,
             self._leases,
@@ -63,42 +79,81 @@ class Service:
             gate,
             self.meter,
         )
-        intakes = [Intake(p, *parts, lambda: self.version, self._stopping) for p in PRIORITIES]
+        intakes = [Intake(p, *parts, lambda: self.lineup, self._stopping) for p in PRIORITIES]
         self._intakes = [self._thread(f"claim-{each.priority}", each.run) for each in intakes]
         # One more than may step at once: it starts or settles a batch while the others step.
         self._runners = [self._thread("run", self._run) for _ in range(settings.concurrency + 1)]
         self._keeper = self._thread("renew", self._keep_leases)
 
+    @property
+    def version(self) -> Version:
+        """The one for requests that name none."""
+        return self.lineup.serving
+
     def start(self) -> None:
-        self.consumer.join(self.version.published)
         self._leases.begin()
-        self._renew()
+        self._report(is_active=True)
+        self._leases.renew()
+        self.is_active, self.is_wanted = True, False
+        self.meter.note_request()
         for thread in (self._keeper, *self._runners, *self._intakes):
             thread.start()
-        self.version.announce()
 
-    def swap(self, version: Version) -> None:
+    def swap(self, served: Version | Lineup) -> None:
         """Requests that were admitted finish on the version that checked them."""
-        self._handoff.one_at_a_time = version.model.writes_state
-        version.replicas.timer = self.meter.timer
-        self.version = version
+        before = self.lineup
+        self._adopt(Lineup.of(served))
         with suppress(Unavailable):  # The next heartbeat publishes it.
-            self.consumer.join(version.published)
-        version.announce()
+            self._report(self.is_active)
+        self.lineup.announce(before)
+
+    def stay_listed(self) -> None:
+        """Send a heartbeat, and renew the leases."""
+        try:
+            self._report(self.is_active)
+            self._leases.renew()
+        except Unavailable as error:
+            if self.is_connected:
+                log.warning("redis_unavailable", model=self.name, cause=error)
+            self.is_connected = False
+        else:
+            if not self.is_connected:
+                log.info("redis_is_back", model=self.name)
+            self.is_connected = True
 
     def check_model(self) -> None:
         """Raises `Broken` if an input that has worked now raises."""
         with self._gate:
-            for served in self.version.signatures.values():
-                check_replicas(served)
+            for version in self.lineup.versions.values():
+                for served in version.signatures.values():
+                    check_replicas(served)
 
-    def drain(self, deadline: float) -> None:
+    def drain(self, deadline: float, leave: bool = True) -> None:
         """Finish what can be finished by `deadline`, and hand back the rest."""
         with self._draining:
-            if not self._attempts.abandoned.is_set():
+            if self.is_active and not self._attempts.abandoned.is_set():
                 self._stopping.set()
                 self._finish(deadline)
+                self._attempts.abandoned.set()
+                self._join([self._keeper], time.monotonic() + 1)
+            if leave and not self._has_left:
                 self._leave()
+
+    def _adopt(self, lineup: Lineup) -> None:
+        versions = lineup.every_version
+        for version in versions:
+            version.replicas.timer = self.meter.timer
+        self._handoff.one_at_a_time = any(version.model.writes_state for version in versions)
+        self.meter.follow([each.number for each in versions], lineup.roles != self.lineup.roles)
+        if self._shadowing:
+            self._shadowing.is_over = True
+        parts = (self.consumer.shadow_turn, self._handoff, self._gate, self.meter, self._stopping)
+        self._shadowing = Shadowing(lineup.shadow, lineup.serve, *parts) if lineup.shadow else None
+        self._runner.onlooker = self._shadowing.offer if self._shadowing else None
+        with self._reporting:
+            self.lineup = lineup
+            published = {number: each.published for number, each in lineup.versions.items()}
+            self.consumer.publish(published[lineup.serve], published, lineup.labels)
 
     def _finish(self, deadline: float) -> None:
         self._handoff.flush()
@@ -115,10 +170,13 @@ class Service:
             self._hand_back([request for request in left if request.next_row])
 
     def _leave(self) -> None:
-        self._attempts.abandoned.set()
+        self._has_left = True
         with suppress(Unavailable):
-            self._join([self._keeper], time.monotonic() + 1)
-            if count := self.consumer.leave():
+            if not isinstance(self.failure, TimeoutError):  # Else the shadow may be what hangs.
+                self.consumer.shadow_turn.give_back()
+            with self._reporting:
+                count = self.consumer.leave()
+            if count:
                 log.warning("handed_back_unfinished", model=self.name, requests=count)
 
     def _has_time_for_a_step(self, deadline: float) -> bool:
@@ -162,32 +220,11 @@ class Service:
 
     def _keep_leases(self) -> None:
         while not self._attempts.abandoned.wait(self._leases.renew_every):
-            try:
-                self._renew()
-            except Unavailable as error:
-                if self.is_connected:
-                    log.warning("redis_unavailable", model=self.name, cause=error)
-                self.is_connected = False
-            else:
-                if not self.is_connected:
-                    log.info("redis_is_back", model=self.name)
-                self.is_connected = True
+            self.stay_listed()
 
-    def _renew(self) -> None:
-        version, since = self.version, self.meter.timer.oldest()
-        self.consumer.heartbeat(
-            Heartbeat(
-                version=version.number,
-                devices=list(version.model.devices),
-                rows_per_replica=version.replicas.rows,
-                max_batch_size=self.settings.max_batch_size,
-                merging=[n for n, e in version.signatures.items() if e.merging.verdict.merges],
-                features=FEATURES,
-                packing=[
-                    n for n, each in version.signatures.items() if takes_packs(each, self.settings)
-                ],
-                lease_ms=round(self.settings.lease * 1000),
-                step_started_at=None if since is None else self.consumer.redis_ms(since),
-            )
-        )
-        self._leases.renew()
+    def _report(self, is_active: bool) -> None:
+        with self._reporting:
+            self.reported_at, since = time.monotonic(), self.meter.timer.oldest()
+            step_at = None if since is None else self.consumer.redis_ms(since)
+            if not self._has_left:
+                self.consumer.heartbeat(heartbeat_of(self.lineup, self.meter, is_active, step_at))

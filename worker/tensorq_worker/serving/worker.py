@@ -7,18 +7,22 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.keys import Keys
 from tensorq_broker.transport.link import Link
 
+from ..admission.lineup import Lineup
 from ..admission.served import Version
+from ..config.settings import Settings
+from ..execution.fairness import Devices, Turn
 from ..execution.isolation import Broken
 from ..telemetry import log
 from ..telemetry.meter import Meter
 from .gate import Gate
+from .resting import FEW_MODELS, Resting
 from .service import Service
 
 _TICK = 0.05
@@ -29,25 +33,44 @@ _FIRST_RESTART, _SLOWEST_RESTART = 0.5, 30.0
 
 
 class Worker:
-    def __init__(self, link: Link, namespace: str, versions: Sequence[Version]) -> None:
-        self.name = _unique_name()
+    """Given `settings` for the whole process, it may begin with no model, and gain them later."""
+
+    def __init__(
+        self,
+        link: Link,
+        namespace: str,
+        versions: Sequence[Version | Lineup],
+        settings: Settings | None = None,
+        name: str = "",
+    ) -> None:
+        lineups = list(map(Lineup.of, versions))
+        self.name = name or unique_name()
         self.is_serving = False
-        self._settings = versions[0].settings  # For those that all models share.
+        self.is_loading = False  # Models are on their way, so it is too early to give up or burst.
+        self._link, self._namespace = link, namespace
+        self._renewal_link = Link(link.address)  # So that a slow settle cannot cost a lease.
+        self._settings = settings or lineups[0].serving.settings
         self._gate = Gate()
-        self._links = ExitStack()
+        self._devices = Devices() if settings or len(lineups) > 1 else None
         self._replacing = threading.Lock()
         self._reported: dict[str, Service] = {}  # Each model's last failed service.
-        self.services = [
-            Service(self._consumer(link, namespace, version), version, self._gate, Meter())
-            for version in versions
-        ]
+        self._services = {each.serving.model_name: self._new_service(each) for each in lineups}
+
+    @property
+    def services(self) -> list[Service]:
+        return list(self._services.values())
+
+    def service(self, model: str) -> Service | None:
+        return self._services.get(model)
 
     def run(self, should_stop: Callable[[], bool]) -> int:
         """Serve until `should_stop()`, which is asked every few ms. Returns the exit code."""
-        with self._links:
+        with self._renewal_link:
             for service in self.services:
-                service.start()
+                self._open(service, len(self._services) > FEW_MODELS)
             self.is_serving = True
+            if self._devices or self._settings.idle_unload:
+                Resting(self, self._link).start()
             log.info("ready", worker=self.name)
             burst_at = 0.0
             while not should_stop() and self._can_go_on():
@@ -64,24 +87,75 @@ class Worker:
             log.info("stopped", worker=self.name)
         return int(any(service.failure for service in self.services))
 
-    def swap(self, version: Version) -> Version:
-        """Serve another version of one of the models. Returns the version that it replaces."""
+    def add(self, lineup: Lineup, at_rest: bool) -> None:
+        """Serve one more model."""
         with self._replacing:
-            (service,) = (each for each in self.services if each.name == version.model_name)
-            retired = service.version
-            service.swap(version)
-        return retired
+            if self.is_serving:
+                service = self._new_service(lineup)
+                self._open(service, at_rest)
+                self._services[service.name] = service
 
-    def _consumer(self, link: Link, namespace: str, version: Version) -> Consumer:
-        keys, ttl_ms = Keys(namespace, version.model_name), version.settings.result_ttl * 1000
-        renewal_link = self._links.enter_context(Link(link.address))
-        return Consumer(link, keys, self.name, round(ttl_ms), renewal_link)
+    def remove(self, model: str) -> None:
+        """Stop serving a model. Its requests wait for another worker."""
+        with self._replacing:
+            service = self._services.pop(model)
+            self._reported.pop(model, None)
+        service.drain(time.monotonic() + self._settings.grace)
+
+    def swap(self, lineup: Lineup) -> bool:
+        """Serve other versions of a model. Refused if they are unloaded, and it is active."""
+        with self._replacing:
+            service = self._services[lineup.serving.model_name]
+            if service.is_active and not lineup.is_loaded:
+                return False
+            service.swap(lineup)
+            service.is_wanted &= not lineup.is_loaded
+        return True
+
+    def wake(self, service: Service) -> None:
+        """Start a resting model, or ask for an unloaded one to be loaded."""
+        with self._replacing:
+            if not self._is_current(service) or service.is_active:
+                return
+            service.meter.note_request()
+            service.is_wanted = not service.lineup.is_loaded
+            try:
+                if not service.is_wanted:
+                    service.start()
+            except Refused as error:
+                service.failure = error
+
+    def rest(self, service: Service) -> None:
+        service.drain(time.monotonic() + self._settings.grace, leave=False)
+        with self._replacing:
+            if self._is_current(service):
+                self._services[service.name] = self._successor(service)
+
+    def _new_service(self, lineup: Lineup) -> Service:
+        keys = Keys(self._namespace, lineup.serving.model_name)
+        ttl_ms = round(lineup.serving.settings.result_ttl * 1000)
+        consumer = Consumer(self._link, keys, self.name, ttl_ms, self._renewal_link)
+        turn = Turn(self._devices) if self._devices else nullcontext()
+        return Service(consumer, lineup, self._gate, Meter(), turn)
+
+    def _successor(self, old: Service) -> Service:
+        return Service(old.consumer, old.lineup, self._gate, old.meter, old.turn)
+
+    def _open(self, service: Service, at_rest: bool) -> None:
+        if at_rest or not service.lineup.is_loaded:
+            service.stay_listed()
+        else:
+            service.start()
+        service.lineup.announce()
+
+    def _is_current(self, service: Service) -> bool:
+        return self.is_serving and self._services.get(service.name) is service
 
     def _can_go_on(self) -> bool:
         """A failed model is restarted while another serves. A stuck step ends the process, since
         nothing else can end its thread."""
-        is_stuck = False
-        for place, service in enumerate(self.services):
+        is_stuck, services = False, self.services
+        for service in services:
             limit = service.settings.step_timeout
             if service.meter.timer.oldest_age() > limit:
                 is_stuck = True
@@ -92,27 +166,31 @@ class Worker:
                 self._reported[service.name] = service
                 event = "broken" if isinstance(service.failure, Broken) else "crashed"
                 log.failure(event, service.failure, (Broken, Refused), model=service.name)
-                threading.Thread(target=self._restart, args=(place,), daemon=True).start()
-        return not is_stuck and not all(service.failure for service in self.services)
+                threading.Thread(target=self._restart, args=(service,), daemon=True).start()
+        have_all_failed = services and all(service.failure for service in services)
+        return not is_stuck and (self.is_loading or not have_all_failed)
 
-    def _restart(self, place: int) -> None:
+    def _restart(self, failed: Service) -> None:
         """Hand back what a failed service holds, and replace it once its model works again."""
-        failed, pause = self.services[place], _FIRST_RESTART
+        pause = _FIRST_RESTART
         failed.drain(time.monotonic() + _FAILED_GRACE)
-        while self.is_serving and self.services[place] is failed:
+        while self._is_current(failed):
             time.sleep(pause)
             pause = min(2 * pause, _SLOWEST_RESTART)
             try:
                 failed.check_model()
                 with self._replacing:
-                    if self.is_serving:
-                        service = Service(failed.consumer, failed.version, self._gate, failed.meter)
-                        service.start()
-                        self.services[place] = service
+                    if self._is_current(failed):
+                        service = self._successor(failed)
+                        if service.lineup.is_loaded:
+                            service.start()
+                        self._services[service.name] = service
             except Exception as error:
                 log.warning("still_failing", model=failed.name, cause=error)
 
     def _is_drained(self) -> bool:
+        if self.is_loading:
+            return False
         try:
             return not any(each.consumer.backlog() for each in self.services if not each.failure)
         except Unavailable:
@@ -131,7 +209,7 @@ class Worker:
                 drain.join(_TICK)
 
 
-def _unique_name() -> str:
+def unique_name() -> str:
     # Neither a dyno's name nor a container's process id is unique across restarts.
     host = re.sub(r"[^A-Za-z0-9_.-]", "-", os.environ.get("DYNO") or socket.gethostname())
     return f"{host[:32]}-{os.getpid()}-{secrets.token_hex(3)}"

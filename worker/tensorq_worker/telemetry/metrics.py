@@ -1,6 +1,7 @@
 """The metrics port: Prometheus metrics, liveness and readiness."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from http import HTTPStatus
@@ -18,7 +19,7 @@ from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.records import ErrorCode
 
 from ..config.settings import SettingError
-from .meter import Meter
+from .meter import Histogram, Meter
 
 _REDIS_WAIT = 0.5  # Seconds that a scrape waits for the figures that come from Redis.
 
@@ -38,7 +39,18 @@ _METRICS: dict[str, tuple[Any, str]] = {
     "backlog": (_GAUGE, "Unanswered requests, of all workers."),
     "oldest_queued_seconds": (_GAUGE, "The longest wait of an unclaimed request."),
     "dead_letters": (_GAUGE, "Requests in the dead stream."),
+    "model_loaded": (_GAUGE, "0 while the model is unloaded, under idle_unload."),
+    "version_requests": (_COUNTER, "Requests that a version started and this worker settled."),
+    "version_step_seconds": (_HISTOGRAM, "Time in one version of the model, for one step."),
+    "version_held_back": (_GAUGE, "1 for a version that is kept from serving; status says why."),
+    "shadow_rows": (_COUNTER, "Rows that a shadow has run and had compared."),
+    "shadow_classes": (_COUNTER, "Compared rows that have a top class, by whether it agreed."),
+    "shadow_errors": (_COUNTER, "Steps in which a shadow raised, or gave unlike outputs."),
+    "shadow_largest_difference": (_GAUGE, "Between a shadow's value and the served one."),
 }
+_LABELS = {name: ["version"] for name in _METRICS if name.startswith(("version_", "shadow_"))}
+_LABELS |= {"requests": ["outcome"], "version_requests": ["version", "outcome"]}
+_LABELS |= {"shadow_classes": ["version", "agreed"]}
 
 
 class Served(Protocol):
@@ -46,7 +58,7 @@ class Served(Protocol):
 
     name: str
     meter: Meter
-    version: Any
+    lineup: Any
     is_connected: bool
     failure: BaseException | None
 
@@ -98,19 +110,18 @@ class MetricsPort(Collector):
         statuses = self._statuses([service.name for service in services])
         families = {}
         for name, (family, text) in _METRICS.items():
-            labels = ["model", "outcome"] if name == "requests" else ["model"]
+            labels = ["model", *_LABELS.get(name, ())]
             families[name] = family(f"tensorq_{name}", text, labels=labels)
         for service in services:
             model, meter = [service.name], service.meter
             for outcome in ("done", *get_args(ErrorCode)):
                 families["requests"].add_metric([*model, outcome], meter.outcomes[outcome])
             for name in ("batch_rows", "queue_seconds", "step_seconds"):
-                histogram = getattr(meter, name)
-                bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-                buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-                families[name].add_metric(model, buckets, histogram.total)
+                families[name].add_metric(model, *_buckets(getattr(meter, name)))
             for name, value in _values(service, statuses.get(service.name)):
                 families[name].add_metric(model, value)
+            for name, labels, values in _by_version(service):
+                families[name].add_metric([*model, *labels], *values)
         yield from families.values()
 
     def _statuses(self, models: list[str]) -> dict[str, Status]:
@@ -151,11 +162,35 @@ class MetricsPort(Collector):
 def _values(service: Served, status: Status | None) -> Iterator[tuple[str, float]]:
     yield "reclaims", service.meter.reclaims
     yield "busy_seconds", service.meter.busy_seconds
-    yield "version", service.version.number
+    yield "version", service.lineup.serve
     yield "model_up", not service.failure
+    yield "model_loaded", service.lineup.is_loaded
     yield "redis_up", service.is_connected
     yield "step_age_seconds", service.meter.timer.oldest_age()
     if status:
         yield "backlog", status.backlog
         yield "oldest_queued_seconds", (status.oldest_queued_ms or 0) / 1000
         yield "dead_letters", status.dead
+
+
+def _by_version(service: Served) -> Iterator[tuple[str, list[str], Sequence[object]]]:
+    """Metrics of their own, so that those without the label `version` stay one series each."""
+    shadow = service.lineup.shadow
+    for number in service.lineup.held_back:
+        yield "version_held_back", [str(number)], [1]
+    for number, meter in service.meter.by_version.copy().items():
+        version, counts = str(number), Counter(meter.counts.copy())
+        yield "version_step_seconds", [version], _buckets(meter.step_seconds)
+        for outcome in ("done", "model_error"):
+            yield "version_requests", [version, outcome], [counts[outcome]]
+        if shadow and shadow.version.number == number:
+            yield "shadow_rows", [version], [counts["compared"]]
+            yield "shadow_classes", [version, "true"], [counts["agreed"]]
+            yield "shadow_classes", [version, "false"], [counts["classified"] - counts["agreed"]]
+            yield "shadow_errors", [version], [counts["shadow_errors"]]
+            yield "shadow_largest_difference", [version], [meter.largest_difference]
+
+
+def _buckets(histogram: Histogram) -> tuple[list[tuple[str, int]], float]:
+    bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+    return list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total

@@ -18,5 +18,10 @@ for _, pending in ipairs(call('XPENDING', stream, GROUP, '-', '+', '1000000', wo
     count = count + 1
   end
 end
-if is_leaving then call('XGROUP', 'DELCONSUMER', stream, GROUP, worker) end
+if is_leaving then
+  for _, passed in ipairs(call('XPENDING', stream, GROUP, '-', '+', '1000000', 'for:' .. worker)) do
+    call('XCLAIM', stream, GROUP, 'handed-back', '0', passed[1], 'IDLE', idle_ms, 'JUSTID')
+  end
+  call('XGROUP', 'DELCONSUMER', stream, GROUP, worker)
+end
 return count

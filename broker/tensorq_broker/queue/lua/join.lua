@@ -1,9 +1,9 @@
 -- join: make sure that both streams and their group exist, and publish what is served.
 -- KEYS: the normal stream, the low stream, the model hash.
--- ARGV: format, signatures, result_ttl_ms.
+-- ARGV: format, result_ttl_ms, then other fields of the hash, each with its value.
 -- Returns the format that the hash holds. If that is another, nothing is written.
 local streams, model = {KEYS[1], KEYS[2]}, KEYS[3]
-local format, signatures, result_ttl_ms = ARGV[1], ARGV[2], ARGV[3]
+local format, result_ttl_ms = ARGV[1], ARGV[2]
 
 local stored = call('HGET', model, 'format') or format
 if stored ~= format then return stored end
@@ -16,5 +16,5 @@ for _, stream in ipairs(streams) do
     error(reply)
   end
 end
-call('HSET', model, 'format', format, 'signatures', signatures, 'result_ttl_ms', result_ttl_ms)
+call('HSET', model, 'format', format, 'result_ttl_ms', result_ttl_ms, unpack(ARGV, 3))
 return format

@@ -1,4 +1,5 @@
--- reclaim: take over entries whose lease has run out, and remove consumers that are idle and empty.
+-- reclaim: take over entries whose lease has run out or that were passed on to this worker, and
+-- remove consumers that are idle and empty.
 -- KEYS: the stream, stats, the unused payloads.
 -- ARGV: worker, min_idle_ms, count, max_bytes, not_after.
 -- Returns the stream's length, its size in bytes (0 if unknown) and the number of unused payloads,
@@ -14,9 +15,11 @@ local usage = length > 0 and redis.pcall('MEMORY', 'USAGE', stream, 'SAMPLES', '
 local replies = {length, type(usage) == 'number' and usage or 0, call('SCARD', unused)}
 if now_ms() > not_after then return replies end
 
-for _, pending in ipairs(call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', '+', count)) do
+local found = call('XPENDING', stream, GROUP, 'IDLE', min_idle, '-', '+', count)
+if not found[1] then found = call('XPENDING', stream, GROUP, '-', '+', count, 'for:' .. worker) end
+for _, pending in ipairs(found) do
   -- An entry that someone deleted is dropped from the pending list here, and not returned.
-  local entry = call('XCLAIM', stream, GROUP, worker, min_idle, pending[1])[1]
+  local entry = call('XCLAIM', stream, GROUP, worker, '0', pending[1])[1]
   if entry then
     replies[#replies + 1] = {entry[1], entry[2], tonumber(pending[4])}
     for _, field in ipairs(entry[2]) do bytes_left = bytes_left - #field end

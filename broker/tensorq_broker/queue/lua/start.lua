@@ -49,6 +49,8 @@ for i = 1, #entries do
     call('HSET', record, 'state', 'running', 'worker', worker, 'version', version,
       'attempts', attempts, 'started_at', started_at)
     if not found[1] then call('HSET', record, 'entry', entry, 'priority', priority) end
+  else
+    call('HSET', record, 'version', version) -- A canary may have declined it since.
   end
 end
 -- A lease that ran out before the start must not let another worker take a running request.
