@@ -55,7 +55,7 @@ SCENARIOS = [
     ),
     Scenario(  # Inputs and outputs of 100 kB.
         "payload-node",
-        {"lose_payload_node": 2, "kill": 1},
+        {"lose_payload_node": 2, "kill": 1, "terminate": 1},
         rate=60,
         server="aof-cluster",
         env={"WIDE": 1},
