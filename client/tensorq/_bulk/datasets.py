@@ -46,12 +46,8 @@ class Dataset(ExitStack):
         self._members, self._carried = manifest.members, manifest.carried
         self._starts = list(accumulate((member.rows for member in self._members), initial=0))
         self._open: tuple[Member, Reader] | None = None
-        specs = plan.signature.inputs
-        pairs = {
-            (each, specs[n].declared_dtype) for n, names in plan.columns.items() for each in names
-        }
-        self._missing = {pair: missing_value(plan, *pair) for pair in pairs}
-        self._fed = {pair: Fed(*pair, self._missing[pair] is not None) for pair in sorted(pairs)}
+        self._missing = missing_values(plan)
+        self._fed = {pair: Fed(*pair, value is not None) for pair, value in self._missing.items()}
 
     def load(self, chunk: Chunk, wanted: Array) -> Loaded:
         """`wanted` has a bool for each row: whether it is to be scored."""
@@ -153,9 +149,14 @@ class Dataset(ExitStack):
             block.carried[name] = pa.array([text or None for text in columns[name]], pa.string())
 
 
-def missing_value(plan: Plan, column: str, dtype: str) -> object:
-    """What a column's empty cells stand for, or `None`."""
-    missing = plan.extras.missing
+def missing_values(plan: Plan) -> dict[tuple[str, str], object]:
+    """For each column and the dtype that it feeds, what its empty cells stand for, or `None`."""
+    specs, feeds = plan.signature.inputs, plan.columns
+    pairs = ((column, specs[name].declared_dtype) for name in feeds for column in feeds[name])
+    return {pair: _missing_value(plan.extras.missing, *pair) for pair in pairs}
+
+
+def _missing_value(missing: dict[str, str], column: str, dtype: str) -> object:
     text = missing.get(column, missing.get(ANY_COLUMN))
     if text is None or dtype == "bytes":
         return text

@@ -13,13 +13,13 @@ from tensorq_broker.wire.signatures import Signature, choose
 from .._connection.session import Session
 from .._errors import UnknownModel
 from .causes import remedy_for
-from .datasets import Dataset
+from .datasets import Dataset, missing_values
 from .manifest import Manifest, Member
 from .order import Choice, Order, as_list
 from .parts import Parts
 from .plan import Extras, Plan
 from .scoring import Scorer
-from .sources import Listed, Listing, absolute, list_source
+from .sources import Listing, absolute, list_source
 from .survey import choose_again, survey
 
 _TRIED_ROWS = 100
@@ -62,49 +62,75 @@ def make_plan(session: Session, order: Order) -> Plan:
 
 def _resumed(session: Session, order: Order, listing: Listing, stored: Plan, parts: Parts) -> Plan:
     """The stored plan keeps its dialect and chunks, so every row keeps its number."""
-    advice = f"choose another output, or delete {shown(order.out)}"
-    other_options = Malformed(f"this job began with another model or other options; {advice}")
-    if stored.source != shown(order.source):
-        raise Malformed(f"this output belongs to a job on {stored.source}; {advice}")
-    if order.files != stored.extras.files:
-        raise other_options
     manifest = parts.manifest(stored)
-    members = (
-        manifest.members if manifest else [Member(listing.files[0].path, "", 0, stored.dialect)]
+    first = (
+        manifest.members[0] if manifest else Member(listing.files[0].path, "", 0, stored.dialect)
     )
-    # A broken image may be replaced before its row is tried again.
-    is_mended = order.files and order.retry_failed and _paths(members) == _paths(listing.files)
-    if stored.fingerprint != listing.fingerprint and not is_mended:
-        change = _change(members, listing) if manifest else ""
-        raise Malformed(f"{shown(order.source)} has changed since this job began{change}; {advice}")
+    _check_same_source(order, listing, stored, manifest)
     is_same_label = stored.extras.label is not None and order.version == stored.extras.label
     version = stored.extras.version if is_same_label else _version(session, order)
     name, signature = _signature(session, order, version)
-    if order.files:
-        choice: Choice | None = survey(order, signature, listing).choice
-    else:
-        choice = choose_again(order, signature, listing, members[0])
-    if choice is None:
-        raise other_options
-    extras = replace(_extras(order, listing, choice, version), retry=stored.extras.retry)
-    plan = replace(stored, model=order.model, signature_name=name, signature=signature)
-    plan = replace(plan, columns=choice.feeds, key=choice.key, extras=extras)
-    is_new_retry = order.retry_failed and (
-        (extras, listing.fingerprint) != (stored.extras, stored.fingerprint)
-        or not stored.extras.retry
-        or len(parts.finished(stored)) == len(stored.chunks)
+    if (choice := choose_again(order, signature, listing, first)) is None:
+        raise _other_job(order)
+    plan = replace(
+        stored,
+        model=order.model,
+        signature_name=name,
+        signature=signature,
+        source=order.source,
+        fingerprint=listing.fingerprint,
+        out=order.out,
+        columns=choice.feeds,
+        key=choice.key,
+        extras=replace(_extras(order, listing, choice, version), retry=stored.extras.retry),
     )
-    # A retry may bring other values for the empty cells, and another version.
-    old = stored.extras
-    settled = replace(extras, missing=old.missing, version=old.version, label=old.label)
-    if replace(plan, extras=settled if is_new_retry else extras) != stored:
-        raise other_options
-    plan = replace(plan, source=order.source, out=order.out, fingerprint=listing.fingerprint)
-    if is_new_retry:
-        plan = replace(plan, format=2, extras=replace(extras, retry=extras.retry + 1))
-        Dataset(plan, manifest)  # This checks the values for the empty cells.
-        parts.begin(plan, None, "")
+    is_unchanged = (plan.extras, plan.fingerprint) == (stored.extras, stored.fingerprint)
+    if _fixed_part(plan) != _fixed_part(stored) or not (is_unchanged or order.retry_failed):
+        raise _other_job(order)
+    if not order.retry_failed:
+        return plan
+    if is_unchanged and stored.extras.retry and len(parts.finished(stored)) < len(stored.chunks):
+        return plan  # The last retry was cut off, and goes on.
+    plan = replace(plan, format=2, extras=replace(plan.extras, retry=plan.extras.retry + 1))
+    missing_values(plan)  # Refuse a bad one before the plan is stored.
+    parts.begin(plan, None, "")
     return plan
+
+
+def _fixed_part(plan: Plan) -> Plan:
+    """The plan without its locations, and without what a retry may change."""
+    extras = replace(plan.extras, missing={}, version=None, label=None)
+    return replace(plan, source="", fingerprint="", out="", extras=extras)
+
+
+def _check_same_source(
+    order: Order, listing: Listing, stored: Plan, manifest: Manifest | None
+) -> None:
+    if stored.source != shown(order.source):
+        raise _other_job(order, f"this output belongs to a job on {stored.source}")
+    if order.files != stored.extras.files:
+        raise _other_job(order)
+    if stored.fingerprint == listing.fingerprint:
+        return
+    changed = f"{shown(order.source)} has changed since this job began"
+    if manifest is None:
+        raise _other_job(order, changed)
+    before = {each.path: each.fingerprint for each in manifest.members}
+    now = {each.path: each.fingerprint for each in listing.files}
+    if order.files and order.retry_failed and before.keys() == now.keys():
+        return  # A broken file may be replaced before its row is tried again.
+    # The manifest leaves out files of tables that are empty.
+    paths = before.keys() | {each.path for each in listing.files if each.size or order.files}
+    for path in sorted(path for path in paths if before.get(path) != now.get(path)):
+        how = "is new" if path not in before else "is gone" if path not in now else "differs"
+        raise _other_job(order, f"{changed}: {shown(path)} {how}")
+    raise _other_job(order, changed)
+
+
+def _other_job(
+    order: Order, cause: str = "this job began with another model or other options"
+) -> Malformed:
+    return Malformed(f"{cause}; choose another output, or delete {shown(order.out)}")
 
 
 def _extras(order: Order, listing: Listing, choice: Choice, version: int | None) -> Extras:
@@ -167,19 +193,3 @@ def _try_first_rows(session: Session, plan: Plan, manifest: Manifest | None) -> 
             f"{plan.model}: {error}; the columns taken are {brief(taken)}; "
             f"{remedy_for(error) or 'see --columns, --map and --key'}"
         )
-
-
-def _paths(files: list[Member] | list[Listed]) -> list[str]:
-    return [each.path for each in files]
-
-
-def _change(members: list[Member], listing: Listing) -> str:
-    before = {each.path: each.fingerprint for each in members}
-    now = {
-        each.path: each.fingerprint for each in listing.files if each.size or each.path in before
-    }
-    for path in sorted(before.keys() | now.keys()):
-        if before.get(path) != now.get(path):
-            how = "is new" if path not in before else "is gone" if path not in now else "differs"
-            return f": {shown(path)} {how}"
-    return ""

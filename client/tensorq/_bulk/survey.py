@@ -96,6 +96,8 @@ def choose_again(
     order: Order, signature: Signature, listing: Listing, first: Member
 ) -> Choice | None:
     """The order's columns in a job that has begun. `None` if its flags contradict the dialect."""
+    if order.files:
+        return _choose_for_files(order, signature, listing)
     fs = filesystem(order.source)[0]
     with reading(location_of(fs, first.path)), open_reader(fs, first.path, first.dialect) as reader:
         folders = [] if listing.is_one_file else _partition_names(listing)
@@ -103,9 +105,14 @@ def choose_again(
         return _choose(order, signature, reader, folders) if is_same else None
 
 
-def _survey_files(order: Order, signature: Signature, listing: Listing, max_rows: int) -> Survey:
+def _choose_for_files(order: Order, signature: Signature, listing: Listing) -> Choice:
+    names = list(dict.fromkeys([*FILE_COLUMNS, *_partition_names(listing)]))
     with reading(order.source):
-        choice = order.choose(signature, [*{*FILE_COLUMNS, *_partition_names(listing)}], ["bytes"])
+        return order.choose(signature, names, ["bytes"])
+
+
+def _survey_files(order: Order, signature: Signature, listing: Listing, max_rows: int) -> Survey:
+    choice = _choose_for_files(order, signature, listing)
     members = [Member(each.path, each.fingerprint, 1, {}) for each in listing.files]
     pieces = (Piece(1, 0, each.size) for each in listing.files)
     manifest = Manifest(members, _carried(choice, FILE_COLUMNS, listing))
