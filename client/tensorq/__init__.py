@@ -4,6 +4,9 @@ with tensorq.Client() as client:
     scores = client.predict("mnist", image)["scores"]
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tensorq_broker.admin.status import Status
 from tensorq_broker.wire.signatures import Signature, TensorSpec
 from tensorq_broker.wire.tensors import Ragged, Sparse
@@ -56,3 +59,11 @@ __all__ = [
     "WaitTimeout",
     "WorkerLost",
 ]
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name):
+        """`tensorq.testing` brings the worker with it, so it is imported only when it is used."""
+        if name == "testing":
+            return import_module(f"{__name__}.testing")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,11 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from tensorq_broker.errors import Malformed
 from tensorq_broker.queue.entries import arrival_ms
 from tensorq_broker.queue.records import Record
 from tensorq_broker.wire import json_codec
 from tensorq_broker.wire.signatures import format_shape
-from tensorq_broker.wire.tensors import Array, Ragged, Sparse, Tensor, Tensors
+from tensorq_broker.wire.tensors import Array, Ragged, Sparse, Tensor, Tensors, as_tensors, copied
+
+from ._errors import InvalidInput
+
+_MADE_BY_HAND = Record("done", "")
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,18 @@ class Result(Mapping[str, Any]):
 
     __slots__ = ("_entry", "_id", "_record", "_tensors")
 
-    def __init__(self, tensors: Tensors, request_id: str, entry: str, record: Record) -> None:
-        self._tensors = tensors
-        self._id = request_id
-        self._entry = entry
-        self._record = record
+    def __init__(
+        self,
+        outputs: Mapping[str, Any],
+        _id: str = "",
+        _entry: str = "",
+        _record: Record = _MADE_BY_HAND,
+    ) -> None:
+        """`Result({"y": [1, 2]})` makes one for a test. Its `info` is all zero."""
+        self._tensors = _converted(outputs) if _record is _MADE_BY_HAND else outputs
+        self._id = _id
+        self._entry = _entry
+        self._record = _record
 
     @property
     def info(self) -> ResultInfo:
@@ -94,6 +106,15 @@ class Result(Mapping[str, Any]):
     def __repr__(self) -> str:
         outputs = (f"{n}: {t.dtype} {format_shape(t.shape)}" for n, t in self._tensors.items())
         return f"<Result {', '.join(outputs)}>"
+
+
+def _converted(outputs: Mapping[str, Any]) -> Tensors:
+    if not isinstance(outputs, Mapping):
+        raise InvalidInput(f"outputs must be a dict of arrays, not {type(outputs).__name__}")
+    try:
+        return copied(as_tensors(outputs))
+    except Malformed as error:
+        raise InvalidInput(str(error)) from None
 
 
 def _cells(tensor: Tensor, is_one_row: bool) -> Array | list[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
+from tensorq_broker.errors import brief
 from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES
 from tensorq_broker.queue.settling import Outcome
 from tensorq_broker.wire import codec, json_codec
@@ -69,6 +70,11 @@ def _outcome(one: Checked, outputs: Tensors) -> Outcome:
     if served.padding.trimmed:
         outputs = served.padding.trim(outputs, one.inputs)
     if bundle.options.outputs:
+        for name in set(bundle.options.outputs) - outputs.keys():  # Of a model that declares none.
+            problem = (
+                f"there is no output {brief(name)}; {served.model_name} gives {sorted(outputs)}"
+            )
+            return Outcome.failure(bundle, "invalid_input", problem)
         outputs = {name: outputs[name] for name in bundle.options.outputs}
     if one.pack and not served.merging.verdict.merges:
         return Outcome.failure(bundle, "unpacked", served.merging.verdict.reason)
