@@ -2,14 +2,23 @@
 
 import sys
 from dataclasses import asdict
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorq import Signature, TensorSpec
+from tensorq import InvalidInput, ModelError, Signature, TensorSpec
+from tensorq_broker.errors import Malformed
+from tensorq_broker.wire import json_codec
+from tensorq_broker.wire.tensors import Tensors
+from tensorq_worker.model.protocol import StepError
 
+from .input_files import check_file, read_inputs, signature_named_in
 from .options import AsJson, with_settings
 from .output import print_json, say
+
+if TYPE_CHECKING:
+    from tensorq_worker.admission.served import Version
 
 ModelPath = Annotated[
     str, typer.Argument(metavar="PATH", help="A SavedModel, or a folder of numbered versions.")
@@ -19,14 +28,31 @@ ModelPath = Annotated[
 @with_settings(
     ["max_batch_size", "batching", "devices", "onednn", "xla", "batch_sizes", "op_library"]
 )
-def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) -> None:
+def check(
+    path: ModelPath,
+    as_json: AsJson = False,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Run this request instead, and print its outputs."),
+    ] = None,
+    signature: Annotated[str | None, typer.Option(help="For --inputs; else the default.")] = None,
+    *,
+    given: dict[str, Any],
+) -> None:
     """Load and run a model with no Redis, and say how it will be batched."""
     from tensorq_worker.loading.versions import load_once
     from tensorq_worker.model import runtime
     from tensorq_worker.telemetry import log
 
     log.configure("text", sys.stderr)
+    if inputs:
+        check_file(inputs)
+    elif signature:
+        raise Malformed("--signature goes with --inputs")
     version = load_once(path, given, runtime.prepare)
+    if inputs:
+        print(json_codec.encode(_run_file(version, inputs, signature), strict=True))
+        return
     signatures = {
         name: {
             **asdict(version.published[name]),
@@ -58,6 +84,20 @@ def check(path: ModelPath, as_json: AsJson = False, *, given: dict[str, Any]) ->
     print("\nTo call it:\n\nimport numpy as np\nimport tensorq\n\nclient = tensorq.Client()")
     for each in signatures.values():
         say(f"result = {each['call']}")
+
+
+def _run_file(version: "Version", file: Path, signature: str | None) -> Tensors:
+    """A failure has the code and the message that a worker would give."""
+    from tensorq_worker.execution.offline import run_offline
+
+    served = version.choose(signature or signature_named_in(file))
+    tensors = read_inputs(file, version.published[served.name])
+    try:
+        return run_offline(served, tensors)
+    except Malformed as error:
+        raise InvalidInput(f"invalid_input: {error}") from None
+    except StepError as error:
+        raise ModelError(f"model_error: {error}") from None
 
 
 def _call(model: str, name: str, signature: Signature) -> str:

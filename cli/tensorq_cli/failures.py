@@ -1,0 +1,96 @@
+"""`failures`: what failed lately, and why."""
+
+import shlex
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorq_broker.admin.failures import Failure, Failures
+from tensorq_broker.causes import cause_of
+from tensorq_broker.errors import Malformed, Refused
+from tensorq_broker.queue.keys import Keys
+
+from .options import AsJson, Connection, Model, with_connection
+from .output import console, moment, print_json, say, table
+from .saved_inputs import save_inputs
+
+_HEADERS = ("id", "error", "version", "inputs", "message")
+
+
+@with_connection
+def failures(
+    model: Model,
+    by_cause: Annotated[bool, typer.Option("--by-cause", help="A line for each cause.")] = False,
+    save: Annotated[
+        tuple[str, Path] | None,
+        typer.Option(metavar="ID FILE", help="Write a failure's inputs to a .npz or .json file."),
+    ] = None,
+    replay: Annotated[
+        str | None, typer.Option(metavar="ID", help="Queue a failure again, under a new id.")
+    ] = None,
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
+) -> None:
+    """List the last 1,000 failures. --save and --replay need the worker's --keep-failed-inputs."""
+    if sum(map(bool, (by_cause, save, replay))) > 1:
+        raise Malformed("pass only one of --by-cause, --save and --replay")
+    with connection.inspector() as inspector:
+        store = Failures(inspector.link, Keys(connection.namespace, model))
+        if save:
+            _save(store.kept(save[0]), save[1], as_json)
+        elif replay is not None:
+            new_id = store.replay(replay)
+            print_json({"id": replay, "new_id": new_id}) if as_json else say(
+                f"{replay} -> {new_id}"
+            )
+        elif not (recent := store.recent()) and inspector.signatures(model) is None:
+            raise Refused(inspector.never_served(model))
+        elif as_json:
+            print_json({"causes": _causes(recent)} if by_cause else {"failures": recent})
+        elif not recent:
+            say(f"{model} has no recent failures")
+        else:
+            _print_causes(recent) if by_cause else _print_each(recent)
+
+
+def _save(fields: dict[str, Any], file: Path, as_json: bool) -> None:
+    is_json = "inputs_json" in fields
+    save_inputs(fields["inputs_json" if is_json else "inputs"], is_json, file)
+    signature = fields.get("signature")
+    if as_json:
+        print_json({"id": fields["id"], "file": str(file), "signature": signature})
+        return
+    flags = ["--inputs", str(file), *(["--signature", signature] if signature else [])]
+    say(f"saved {file}; to run it with no Redis: tensorq check PATH {shlex.join(flags)}")
+
+
+def _causes(recent: list[Failure]) -> list[dict[str, Any]]:
+    """The most common first, each with its latest failure."""
+    groups: dict[tuple[str, str], list[Failure]] = defaultdict(list)
+    for failure in recent:
+        groups[failure.error, cause_of(failure.message)].append(failure)
+    return [
+        {"count": len(group), "first_at": group[0].failed_at, "latest": group[-1]}
+        for group in sorted(groups.values(), key=len, reverse=True)
+    ]
+
+
+def _print_causes(recent: list[Failure]) -> None:
+    rows = (
+        (f"{cause['count']:,}", moment(cause["first_at"]), *_cells(cause["latest"]))
+        for cause in _causes(recent)
+    )
+    console().print(table(["count", "first", "latest", *_HEADERS], rows))
+
+
+def _print_each(recent: list[Failure]) -> None:
+    console().print(table(["failed", *_HEADERS], map(_cells, recent)))
+
+
+def _cells(failure: Failure) -> tuple[object, ...]:
+    version = "-" if failure.version is None else failure.version
+    inputs = f"{failure.inputs}; kept" if failure.has_inputs else failure.inputs
+    return moment(failure.failed_at), failure.id, failure.error, version, inputs, failure.message
