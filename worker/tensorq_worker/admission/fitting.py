@@ -106,19 +106,15 @@ class Fitter:
         only = self._required or list(self._specs)
         if BARE in given and len(given) == len(only) == 1:
             return {only[0]: given[BARE]}
-        further = {
-            c for n in self._given_in_components(given) for c in self._specs[n].components[1:]
-        }
+        grouped = self._given_in_components(given)
+        further = {key for name in grouped for key in self._specs[name].components[1:]}
         if not set(self._required) <= given.keys() - further <= self._specs.keys():
-            has = (
-                "one unnamed tensor" if BARE in given else f"the inputs {brief(sorted(given), 200)}"
-            )
-            optional = (
-                f", of which {sorted(self.optional)} may be left out" if self.optional else ""
-            )
-            raise Malformed(
-                f"the request has {has}; {self._model} takes {sorted(self._specs)}{optional}"
-            )
+            has = f"the inputs {brief(sorted(given), 200)}"
+            has = "one unnamed tensor" if BARE in given else has
+            takes = f"{self._model} takes {sorted(self._specs)}"
+            if self.optional:
+                takes += f", of which {sorted(self.optional)} may be left out"
+            raise Malformed(f"the request has {has}; {takes}")
         return given
 
     def _given_in_components(self, given: Mapping[str, object]) -> list[str]:
@@ -141,10 +137,8 @@ class Fitter:
         shape = list(tensor.shape)
         if name in self._padding.fills and len(shape) > 1 and spec.shape and spec.shape[1]:
             shape[1] = max(shape[1] or 0, spec.shape[1])  # Padding makes up the rest.
-        has_form = (isinstance(tensor, Sparse), shaping.ragged_rank(tensor)) == (
-            spec.sparse,
-            spec.ragged_rank,
-        )
+        is_sparse, rank = isinstance(tensor, Sparse), shaping.ragged_rank(tensor)
+        has_form = is_sparse == spec.sparse and rank == spec.ragged_rank
         if not has_form or not (spec.shape is None or shaping.fits(tuple(shape), spec.shape)):
             is_dense = isinstance(given, np.ndarray) and spec.shape is not None
             remedy = shaping.remedy(values_of(given).shape, spec.shape or ()) if is_dense else None
@@ -152,10 +146,8 @@ class Fitter:
         return map_values(partial(cast_array, name, dtype=spec.declared_dtype), tensor)
 
     def _misfit(self, name: str, problem: str, remedy: str | None = None) -> Malformed:
-        advice = f"; {remedy} would fit" if remedy else ""
-        return Malformed(
-            f"{brief(name)} {problem}; {self._model} takes {self._specs[name]}{advice}"
-        )
+        message = f"{brief(name)} {problem}; {self._model} takes {self._specs[name]}"
+        return Malformed(f"{message}; {remedy} would fit" if remedy else message)
 
     def _ones(self, mask: str, inputs: Tensors) -> Tensor:
         like = next((inputs[n] for n in (*self._padding.fills, *self._specs) if n in inputs), None)

@@ -12,13 +12,13 @@ from .agreement import differing
 from .protocol import ModelCall
 from .rows import count_rows
 
-# A shorter step is mostly the call, and a longer one would hold the start up.
+# A shorter step is mostly overhead, which compiling does not cut. A longer one delays start-up.
 _MIN_SECONDS, _MAX_SECONDS = 0.002, 0.1
 _MIN_SPEED_UP = 1.1
 _MIN_ROUNDS, _RACE_SECONDS = 5, 0.3
 _TOLERANCE = 1e-5
-# XLA's ReLU and pooling swallow a NaN that TensorFlow's pass on. So it gets no input that is one,
-# or that could overflow into one.
+# XLA's ReLU and pooling turn a NaN into a number, where TensorFlow's keep it. So an input that is
+# NaN, or large enough to overflow, is not run compiled.
 _MAX_MAGNITUDE = 1e6
 
 

@@ -96,10 +96,8 @@ class Merging:
         self._on_change(verdict)
 
     def _forget_rare_shapes(self) -> None:
-        samples = self._samples
-        while (
-            len(samples) > _MAX_SHAPES or sum(map(len, chain(*samples.values()))) > self._most_bytes
-        ):
+        samples, most = self._samples, self._most_bytes
+        while len(samples) > _MAX_SHAPES or sum(map(len, chain(*samples.values()))) > most:
             del samples[min(samples, key=lambda shapes: len(samples[shapes]))]
 
     def _probe(self, sample: Tensors, trust_equal_outputs: bool) -> Verdict | None:
@@ -109,6 +107,5 @@ class Merging:
             return Verdict(False, str(finding))
         except StepError:
             return None
-        if outputs_differ or trust_equal_outputs:
-            return Verdict(True, "merged and separate runs agree")
-        return None
+        is_shown = outputs_differ or trust_equal_outputs
+        return Verdict(True, "merged and separate runs agree") if is_shown else None

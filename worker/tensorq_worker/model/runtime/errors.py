@@ -30,7 +30,6 @@ def summary(error: BaseException) -> str:
 
 
 def step_error(error: BaseException) -> StepError:
-    is_memory = isinstance(error, tf.errors.ResourceExhaustedError | MemoryError) or (
-        isinstance(error, _DEVICE_ERRORS) and _NO_MEMORY.search(str(error))
-    )
-    return (OutOfMemory if is_memory else StepError)(summary(error))
+    is_memory = isinstance(error, tf.errors.ResourceExhaustedError | MemoryError)
+    says_so = isinstance(error, _DEVICE_ERRORS) and _NO_MEMORY.search(str(error))
+    return (OutOfMemory if is_memory or says_so else StepError)(summary(error))

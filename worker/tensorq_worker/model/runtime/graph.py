@@ -9,14 +9,9 @@ from .internals import definition_of, kernels_of
 # stateful op counts as writing state: a mistake that way costs only speed, not right answers.
 _READ_ONLY = (
     *("ReadVariable", "VarHandle", "VarIsInitialized", "Variable", "ResourceGather"),
-    *(
-        "IsVariableInitialized",
-        "DisableCopyOnRead",
-        "TemporaryVariable",
-        "DestroyTemporaryVariable",
-    ),
+    *("IsVariableInitialized", "TemporaryVariable", "DestroyTemporaryVariable"),
     *("HashTable", "MutableHashTable", "MutableDenseHashTable", "Anonymous"),
-    *("LookupTableFind", "LookupTableSize", "LookupTableExport"),
+    *("LookupTableFind", "LookupTableSize", "LookupTableExport", "DisableCopyOnRead"),
     *("StatefulPartitionedCall", "If", "While", "Case", "XlaCallModule", "RefSwitch", "RefEnter"),
     *("RefIdentity", "RefMerge", "TensorArray", "Stack", "CudnnRNN", "Assert", "CheckNumerics"),
     *("Print", "Timestamp", "ReadFile", "Random", "TruncatedNormal", "Multinomial"),
@@ -56,8 +51,7 @@ class Graph:
         """The nodes that run when `outputs` are fetched, those of called functions included."""
         seen, needed = {node_name(tensor) for tensor in inputs}, []
         pending = [node_name(tensor) for tensor in outputs]
-        while pending:
-            name = pending.pop()
+        for name in pending:  # Grows as it goes.
             if name not in seen and name in self.nodes:
                 seen.add(name)
                 needed.append(self.nodes[name])
@@ -76,10 +70,8 @@ class Graph:
             for node in nodes:
                 for place in (i for i, each in enumerate(node.input) if each.split(":")[0] == name):
                     if node.op.endswith("PartitionedCall"):
-                        function = self._functions[node.attr["f"].func.name]
-                        pending.append(
-                            (function.node_def, function.signature.input_arg[place].name)
-                        )
+                        called = self._functions[node.attr["f"].func.name]
+                        pending.append((called.node_def, called.signature.input_arg[place].name))
                     elif node.op == "Identity":
                         pending.append((nodes, node.name))
                     else:

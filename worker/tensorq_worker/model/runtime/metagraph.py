@@ -40,10 +40,6 @@ class Wiring:
         return [np.dtype(port.dtype.as_numpy_dtype) for port in self.inputs]
 
 
-class _Unservable(Exception):
-    pass
-
-
 class MetaGraph:
     def __init__(self, path: Path) -> None:
         if not any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
@@ -65,30 +61,25 @@ class MetaGraph:
         self.writes_state = self.has_pinned_devices = False
         for name, definition in sorted(self.proto.signature_def.items()):
             if not name.startswith("__saved_model"):
-                self._read(name, definition)
+                try:
+                    self._read(name, definition)
+                except LoadError as reason:
+                    self.skipped[name] = str(reason)
         if not self.wirings:
             why = [f"signature {name!r}: {reason}" for name, reason in self.skipped.items()]
-            untagged = (
-                "" if "serve" in self.tags else f"it has the tag {','.join(self.tags)}, not serve; "
-            )
-            raise LoadError(
-                untagged + (why[0] if why else "it has no signature; export it with one")
-            )
+            cause = why[0] if why else "it has no signature; export it with one"
+            tagged = f"it has the tag {','.join(self.tags)}, not serve; {cause}"
+            raise LoadError(cause if "serve" in self.tags else tagged)
 
     def _read(self, name: str, definition: Any) -> None:
-        try:
-            inputs = dict(self._arguments("input", definition.inputs))
-            outputs = dict(self._arguments("output", definition.outputs))
-            inputs = Regrouper(self.proto, self.graph, outputs).regrouped(inputs)
-            fed, fetched = (
-                [p for a in side.values() for p in a.ports] for side in (inputs, outputs)
-            )
-            nodes = self.graph.needed_for([p.tensor for p in fetched], [p.tensor for p in fed])
-            if reason := missing_kernel(nodes) or (not outputs and "it has no outputs"):
-                raise _Unservable(reason)
-        except _Unservable as reason:
-            self.skipped[name] = str(reason)
-            return
+        """Add the signature to `wirings`, or raise `LoadError` if it cannot be served."""
+        inputs = dict(self._arguments("input", definition.inputs))
+        outputs = dict(self._arguments("output", definition.outputs))
+        inputs = Regrouper(self.proto, self.graph, outputs).regrouped(inputs)
+        fed, fetched = ([p for a in side.values() for p in a.ports] for side in (inputs, outputs))
+        nodes = self.graph.needed_for([p.tensor for p in fetched], [p.tensor for p in fed])
+        if reason := missing_kernel(nodes) or (not outputs and "it has no outputs"):
+            raise LoadError(reason)
         defaults = {
             key: tf.make_ndarray(definition.defaults[key])
             for key, argument in inputs.items()
@@ -115,9 +106,9 @@ class MetaGraph:
             elif info.composite_tensor.type_spec.type_spec_class == RAGGED_SPEC:
                 argument = Argument([self._port(key, c) for c in info.composite_tensor.components])
             else:
-                raise _Unservable(f"{side} {key!r} is not a dense, ragged or sparse tensor")
+                raise LoadError(f"{side} {key!r} is not a dense, ragged or sparse tensor")
             if (dtype := argument.spec.dtype) not in DTYPES:
-                raise _Unservable(f"{side} {key!r} has the dtype {dtype}, which cannot be sent")
+                raise LoadError(f"{side} {key!r} has the dtype {dtype}, which cannot be sent")
             yield key, argument
 
     def _port(self, key: str, info: Any) -> Port:
@@ -128,10 +119,8 @@ class MetaGraph:
         if declared or self.is_object_based:
             return declared
         # Old exporters left the shape out, which reads as a scalar. The graph knows better.
-        node, index = (
-            self.graph.nodes.get(node_name(info.name)),
-            int(info.name.partition(":")[2] or 0),
-        )
+        node = self.graph.nodes.get(node_name(info.name))
+        index = int(info.name.partition(":")[2] or 0)
         if node is not None and "_output_shapes" in node.attr:
             return as_shape(node.attr["_output_shapes"].list.shape[index])
         if node is not None and node.op == "Placeholder" and "shape" in node.attr:
