@@ -6,12 +6,13 @@ import platform
 
 import redis
 
-from . import bulk, large_model, overhead, peers, redis_load, servers
+from . import bulk, gateway, large_model, overhead, peers, redis_load, servers
 
 PARTS = {
     "peers": peers.compare,
     "redis": redis_load.against_released,
     "cluster": redis_load.cluster_share,
+    "gateway": gateway.compare,
     "mobilenet": large_model.against_bare,
     "busy": overhead.busy_share,
     "scaling": overhead.scaling,

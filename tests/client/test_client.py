@@ -303,7 +303,7 @@ def test_as_rows_never_takes_a_flat_input_for_one_row(serve, client):
     serve(Function(inputs={"x": spec(None, None)}))
     assert client.predict("m", [1, 2])["y"].tolist() == [3, 5]
     assert client.predict("m", [1, 2], as_rows=True)["y"].tolist() == [[3], [5]]
-    with pytest.raises(tensorq.InvalidInput, match=r"shape \(\), whose first axis"):
+    with pytest.raises(tensorq.InvalidInput, match=r"shape \(\), and its first axis"):
         client.predict("m", 1, as_rows=True)
     assert client.models() == ["m"]
 

@@ -34,6 +34,8 @@ _MAX_CONTAINERS = 8 * MAX_TENSORS
 # An empty tensor costs no bytes however long its other axes are, so they have their own limit.
 _MAX_EMPTY_EXTENT = 2**24
 _NUMERIC = frozenset(dtype for dtype in DTYPES.values() if not dtype.hasobject)
+# All of a lone text's encoding but the text.
+_ONE_TEXT = bytes(msgpack.packb({"dtype": "bytes", "shape": [], "data": [None]}))[:-1]
 _DENSE_FIELDS = {"dtype", "shape", "data"}
 _FURTHER_FIELDS: list[set[str]] = [
     set(),
@@ -65,10 +67,16 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
 def encode_inputs(inputs: object, max_bytes: int | None = None) -> bytes:
     """Pack whatever a caller may pass as inputs. What is far too large is refused before a copy."""
     limit = sys.maxsize if max_bytes is None else max_bytes
-    if max_bytes is not None and (size := _least_size(inputs)) > limit:
-        raise TooLarge(size, limit)
-    if type(inputs) is np.ndarray and (header := _bare_header(inputs.dtype, inputs.shape)):
+    if (
+        type(inputs) is np.ndarray
+        and inputs.nbytes <= limit
+        and (header := _bare_header(inputs.dtype, inputs.shape))
+    ):
         payload = header + inputs.tobytes()
+    elif type(inputs) is str and len(inputs) <= limit and inputs.isascii():
+        payload = _ONE_TEXT + msgpack.packb(inputs.encode())
+    elif (size := _least_size(inputs)) > limit:
+        raise TooLarge(size, limit)
     else:
         payload = encode(as_tensors(inputs))
     if len(payload) > limit:

@@ -1,8 +1,8 @@
 """A pack: the tensors of several small calls, stacked on a new first axis."""
 
+import math
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import Any
+from typing import cast
 
 import msgpack
 import numpy as np
@@ -18,23 +18,46 @@ Failure = tuple[str, str]
 Forms = tuple[tuple[str, str, tuple[int, ...]], ...]
 
 
-def split(encoded: bytes) -> tuple[Forms, Mapping[str, Any]] | None:
-    """One call's names, dtypes and shapes, and its tensors. `None` unless all of them are dense."""
-    document = msgpack.unpackb(encoded, use_list=False)
-    if type(document.get("dtype")) is str:
-        document = {BARE: document}
-    forms = [(name, t["dtype"], t["shape"]) for name, t in document.items() if len(t) == 3]
-    return (tuple(forms), document) if forms and len(forms) == len(document) else None
+class Splitter:
+    """Takes calls' encoded inputs apart, into their forms and each tensor's data."""
+
+    def __init__(self) -> None:
+        # If the last call had one tensor: all that stood before its data, and its forms.
+        self._head, self._forms = b"\xc1", cast(Forms, ())  # No msgpack begins with that byte.
+
+    def split(self, encoded: bytes) -> tuple[Forms, Sequence[bytes]]:
+        """The forms are empty unless all tensors are dense."""
+        if encoded.startswith(self._head):
+            return self._forms, (encoded[len(self._head) :],)
+        document = msgpack.unpackb(encoded, use_list=False)
+        if type(document.get("dtype")) is str:
+            document = {BARE: document}
+        if any(len(tensor) != 3 for tensor in document.values()):
+            return (), ()
+        forms = tuple((name, t["dtype"], t["shape"]) for name, t in document.items())
+        data = [_as_bytes(tensor["data"]) for tensor in document.values()]
+        if len(forms) == 1 and data[0]:
+            self._head, self._forms = encoded[: -len(data[0])], forms
+        return forms, data
 
 
-def encode(forms: Forms, parts: Sequence[Mapping[str, Any]]) -> bytes:
-    """Stack what `split` gave for calls with the same forms."""
-    document = {}
-    for name, dtype, shape in forms:
-        pieces = [part[name]["data"] for part in parts]
-        data = list(chain.from_iterable(pieces)) if dtype == "bytes" else b"".join(pieces)
-        document[name] = {"dtype": dtype, "shape": (len(parts), *shape), "data": data}
-    return bytes(msgpack.packb(document.get(BARE, document)))
+def encode(forms: Forms, parts: Sequence[Sequence[bytes]]) -> bytes:
+    """Stack the data of calls with the same forms."""
+    packer = msgpack.Packer()
+    pieces = [] if forms[0][0] == BARE else [packer.pack_map_header(len(forms))]
+    for (name, dtype, shape), data in zip(forms, zip(*parts, strict=True), strict=True):
+        pieces += (packer.pack(name) if name != BARE else b"", packer.pack_map_header(3))
+        pieces += map(packer.pack, ("dtype", dtype, "shape", (len(parts), *shape), "data"))
+        if dtype == "bytes":
+            pieces += (packer.pack_array_header(len(parts) * math.prod(shape)), *data)
+        else:
+            pieces.append(packer.pack(b"".join(data)))
+    return b"".join(pieces)
+
+
+def _as_bytes(data: bytes | tuple[bytes, ...]) -> bytes:
+    """Numbers as they are, and text as msgpack items end to end, so that both can be joined."""
+    return data if isinstance(data, bytes) else b"".join(map(msgpack.packb, data))
 
 
 def with_failures(outputs: Tensors, failures: Mapping[int, Failure], parts: int) -> Tensors:

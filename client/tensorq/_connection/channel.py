@@ -52,16 +52,17 @@ class Channel:
         self._polling = Polling()
         self._tidy_at = 0.0
         self._work = threading.Event()
+        self._is_roused = False  # The thread has yet to take `_new`, so a call need only join it.
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
     def open(self, call: Call) -> Call:
         """Send the call's request or, for a `watch`, look for the one with its id."""
         self._new.append(call)
-        if self._thread is None or not self._work.is_set():
+        if not self._is_roused:
             self._rouse()
-        if self._closed.is_set():  # Read last, since `close` sets it before it empties `_new`.
-            raise errors.closed(call.id)
+            if self._closed.is_set():  # Read last, since `close` sets it before it empties `_new`.
+                raise errors.closed(call.id)
         return call
 
     def time_out(self, call: Call) -> None:
@@ -90,6 +91,7 @@ class Channel:
     def close(self) -> None:
         self._closed.set()
         with self._tickets.lock:
+            self._is_roused = False
             unsent = [*self._taking_in, *_emptied(self._new)]
             finish(unsent, [errors.closed(call.id) for call in unsent])
             self._tickets.fail(self._tickets.open.values(), errors.closed)
@@ -101,11 +103,11 @@ class Channel:
             thread.join(deadline - time.monotonic())
 
     def _rouse(self) -> None:
-        if self._thread is None:
-            with self._tickets.lock:
-                if self._thread is None and not self._closed.is_set():
-                    self._thread = threading.Thread(target=self._run, name="tensorq", daemon=True)
-                    self._thread.start()
+        with self._tickets.lock:
+            self._is_roused = not self._closed.is_set()
+            if self._is_roused and self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="tensorq", daemon=True)
+                self._thread.start()
         self._work.set()
 
     def _run(self) -> None:
@@ -118,7 +120,8 @@ class Channel:
             if not self.outage:
                 self._inbox.delete()
                 self.producer.forget_if_never_served()
-        self._thread = None
+        with self._tickets.lock:
+            self._thread, self._is_roused = None, False
         if self._new:  # It came while this thread was ending.
             self._rouse()
 
@@ -151,6 +154,7 @@ class Channel:
         """One round trip for each kind of work that is due."""
         tickets, collector = self._tickets, self._collector
         with tickets.lock:
+            self._is_roused = False
             late, abandoned = _emptied(self._late), _emptied(self._abandoned)
             new = self._taking_in = _emptied(self._new)
         try:

@@ -2,12 +2,12 @@
 
 import copy
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorq_broker.errors import Malformed
+from tensorq_broker.queue.failures import part_id
 from tensorq_broker.queue.offer import Offer
 from tensorq_broker.queue.records import Record
 from tensorq_broker.queue.terms import Terms
@@ -51,12 +51,13 @@ class Pack(Call):
         return []
 
     def _answer(self, outputs: Any, record: Record) -> None:
-        outcomes: list[Outcome] = [
-            Result(answer, part.id, record.entry, record)
-            if isinstance(answer, dict)
-            else record._replace(state="failed", error=answer[0], message=answer[1])
-            for part, answer in zip(self.parts, packs.unstack(outputs), strict=True)
-        ]
+        outcomes: list[Outcome] = []
+        for part, answer in zip(self.parts, packs.unstack(outputs), strict=True):
+            if isinstance(answer, dict):
+                outcomes.append(Result(answer, part.id, record.entry, record))
+            else:  # It takes the id under which the worker lists its failure.
+                part.id = part_id(self.id, len(outcomes))
+                outcomes.append(record._replace(state="failed", error=answer[0], message=answer[1]))
         finish(self.parts, outcomes)
 
     def _singly(self, attempts_spent: int) -> list[Call]:
@@ -89,31 +90,31 @@ class Packer:
         oldest = next(iter(self.open), None)
         if not self._is_quick or (oldest and now - oldest.created > _QUICK_SECONDS):
             return 0
-        return self._allowed - sum(len(pack.parts) for pack in self.open)
+        return max(0, self._allowed - sum(len(pack.parts) for pack in self.open))
 
     def gather(self, calls: list[Call], offer: Offer, room: int) -> list[Call]:
         """The calls to send in place of these: packs, and those that go by themselves."""
-        alike: dict[tuple[Terms, packs.Forms], tuple[list[Call], list[Any]]]
-        alike, gathered = defaultdict(lambda: ([], [])), []
-        for call in calls:
+        alike: dict[tuple[Terms, packs.Forms], tuple[list[Call], list[Sequence[bytes]]]] = {}
+        gathered, split = list[Call](), packs.Splitter().split
+        last_terms = last_forms = None
+        for call in calls[:room]:
             is_small = len(call.inputs) <= _PART_BYTES and call.purpose in ("predict", "map")
-            if room > 0 and is_small and (split := packs.split(call.inputs)):
-                parts, tensors = alike[call.terms, split[0]]
-                parts.append(call)
-                tensors.append(split[1])
-                room -= 1
-            else:
-                gathered.append(call)
+            forms, data = split(call.inputs) if is_small else ((), ())
+            if forms is not last_forms or call.terms is not last_terms:
+                last_terms, last_forms = call.terms, forms
+                parts, tensors = alike.setdefault((call.terms, forms), ([], []))
+            parts.append(call)
+            tensors.append(data)
         for (terms, forms), (parts, tensors) in alike.items():
-            by_bytes = self._max_bytes // max([len(part.inputs) for part in parts])
-            most = max(1, min(by_bytes, _most_parts(offer, terms, forms)))
+            by_bytes = self._max_bytes // max([len(part.inputs) + 1 for part in parts])
+            most = max(1, min(by_bytes, _most_parts(offer, terms, forms) if forms else 0))
             for start in range(0, len(parts), most):
                 gathered.append(
                     self._pack(forms, parts[start : start + most], tensors[start : start + most])
                 )
-        return gathered
+        return gathered + calls[room:]
 
-    def _pack(self, forms: packs.Forms, parts: list[Call], tensors: list[Any]) -> Call:
+    def _pack(self, forms: packs.Forms, parts: list[Call], tensors: list[Sequence[bytes]]) -> Call:
         first = parts[0]
         if len(parts) == 1:
             return first

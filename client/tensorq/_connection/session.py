@@ -26,7 +26,7 @@ from .._tables import is_table
 from .arguments import output_names, terms_of, valid_name, version_name
 from .calls import Call, Purpose
 from .channel import Channel
-from .signatures import KnownSignatures
+from .signatures import NEVER_TABLES, KnownSignatures
 from .tickets import Policy
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class Session:
     ) -> Call:
         """Encodes the inputs at once, so that the caller may change them afterwards."""
         try:
-            if as_rows or is_table(inputs):
+            if as_rows or (type(inputs) not in NEVER_TABLES and is_table(inputs)):
                 inputs = self.signatures.shaped(model, inputs, terms.options)
             encoded = codec.encode_inputs(inputs, self.max_request_bytes)
         except codec.TooLarge as error:

@@ -17,6 +17,8 @@ from .._tables import inputs_of, is_table
 
 Describe = Callable[[str, str | None], dict[str, Signature]]
 
+NEVER_TABLES = (np.ndarray, str, bytes, dict)  # The usual inputs, which are spared the question.
+
 _FRESH_SECONDS = 1.0
 _MAX_KNOWN = 256
 
@@ -73,8 +75,8 @@ def _as_given_rows(inputs: object, signature: Signature) -> Tensors:
         if not (isinstance(tensor, np.ndarray) and tensor.ndim == 1 and is_column):
             which = brief(name) if name else "the input"
             raise Malformed(
-                f"{which} has shape {format_shape(tensor.shape)}, whose first axis is the rows "
-                f"under as_rows; the model takes {spec}"
+                f"{which} has shape {format_shape(tensor.shape)}, and its first axis is the rows; "
+                f"the model takes {spec}"
             )
         tensors[name] = tensor[:, None]
     return tensors

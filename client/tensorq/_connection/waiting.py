@@ -3,25 +3,15 @@
 import asyncio
 import math
 import threading
-from collections.abc import Generator
-from importlib import import_module
-from typing import Any
+import time
+from typing import NamedTuple
 
 from .. import _errors as errors
-from .._result import Result
 from .calls import Call, resolve
 from .channel import Channel
 
 # How long a wait that has timed out gives Redis for the last look and the explanation.
 _LAST_LOOK_SECONDS = 1.0
-
-
-def map_in_order(
-    session: Any, model: str, inputs: Any, terms: Any, *limits: Any
-) -> Generator[Result | errors.RequestFailed, None, None]:
-    """For bulk jobs, until they use `Window` themselves."""
-    window = import_module(f"{__package__}.window").Window(session, model, terms, *limits)
-    yield from window.results(inputs)
 
 
 def wait(channel: Channel, call: Call, timeout: float | None) -> Call:
@@ -43,28 +33,28 @@ def wait(channel: Channel, call: Call, timeout: float | None) -> Call:
     return call
 
 
-async def wait_async(channel: Channel, call: Call, timeout: float | None) -> Call:
+async def wait_async(
+    channel: Channel, call: Call, timeout: float | None, is_last_look: bool = False
+) -> Call:
     loop = asyncio.get_running_loop()
+    future = call.waiter = asyncio.Future(loop=loop)
+    if call.outcome is not None:
+        return call
+    alarm = set() if timeout is None or timeout == math.inf else _alarm(loop, timeout)
+    alarm.add(future)
     try:
-        for is_last_look in (False, True):
-            future = call.waiter = loop.create_future()
-            if call.outcome is not None:
-                return call
-            if is_last_look:
-                channel.time_out(call)
-                timeout = 0 if channel.outage else _LAST_LOOK_SECONDS
-            alarm = set() if timeout is None or timeout == math.inf else _alarm(loop, timeout)
-            alarm.add(future)
-            try:
-                await future
-            finally:
-                alarm.discard(future)
-            if call.outcome is not None:
-                return call
-        raise _silence(channel, call)
+        await future
+        if call.outcome is None and is_last_look:
+            raise _silence(channel, call)
     except BaseException:
         channel.abandon([call])
         raise
+    finally:
+        alarm.discard(future)
+    if call.outcome is None:
+        channel.time_out(call)
+        await wait_async(channel, call, 0 if channel.outage else _LAST_LOOK_SECONDS, True)
+    return call
 
 
 def _silence(channel: Channel, call: Call) -> errors.TensorqError:
@@ -75,11 +65,14 @@ def _silence(channel: Channel, call: Call) -> errors.TensorqError:
     return errors.BrokerUnavailable(cause, call.id)
 
 
-class _Latest(threading.local):
-    alarm: tuple[asyncio.AbstractEventLoop, float, set[asyncio.Future[None]]] | None = None
+class _Alarm(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    timeout: float
+    open_until: float  # Waits that begin before then may join it.
+    futures: set[asyncio.Future[None]]
 
 
-_latest = _Latest()
+_latest: list[_Alarm] = []  # At most one.
 
 
 def _alarm(loop: asyncio.AbstractEventLoop, timeout: float) -> set[asyncio.Future[None]]:
@@ -87,15 +80,16 @@ def _alarm(loop: asyncio.AbstractEventLoop, timeout: float) -> set[asyncio.Futur
 
     A timer costs more than the rest of a request, so waits that begin together share one.
     """
-    due, slack, latest = loop.time() + timeout, min(timeout / 100, 0.1), _latest.alarm
-    if latest and latest[0] is loop and due <= latest[1] <= due + slack:
-        return latest[2]
-    futures: set[asyncio.Future[None]] = set()
+    for its_loop, its_timeout, open_until, futures in _latest:
+        if its_loop is loop and its_timeout == timeout and time.monotonic() < open_until:
+            return futures
+    slack = min(timeout / 100, 0.1)
+    alarm = _Alarm(loop, timeout, time.monotonic() + slack, set())
+    loop.call_later(timeout + slack, _ring, alarm)
+    _latest[:] = [alarm]
+    return alarm.futures
 
-    def ring() -> None:
-        _latest.alarm = None  # Nothing may join an alarm that has rung.
-        resolve(futures)
 
-    loop.call_at(due + slack, ring)
-    _latest.alarm = (loop, due + slack, futures)
-    return futures
+def _ring(alarm: _Alarm) -> None:
+    _latest.clear()  # A loop's timer may be early, and nothing may join an alarm that has rung.
+    resolve(alarm.futures)

@@ -111,5 +111,6 @@ class Window:
             first = self._calls[0]
         except IndexError:  # It has been answered and handed out already.
             return False
-        is_one_ready = first.outcome is not None and time.monotonic() > self._draw_until
-        return first is not call and not is_one_ready and self._has_room()
+        if first.outcome is not None and time.monotonic() > self._draw_until:
+            return False
+        return first is not call and self._has_room()

@@ -1,0 +1,33 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from tensorq import Ragged
+from tensorq_broker.wire import codec, packs
+from tensorq_broker.wire.tensors import BARE, as_tensors
+
+SHAPES = st.sampled_from([(), (1,), (2,), (0,), (2, 1)])
+TENSORS = arrays.arrays(st.sampled_from(["uint8", "int8", "bool"]), SHAPES) | arrays.arrays(
+    object, SHAPES, elements=st.binary(max_size=2)
+)
+INPUTS = TENSORS | st.text(max_size=2) | st.dictionaries(st.sampled_from("ab"), TENSORS, min_size=1)
+
+
+@given(st.lists(INPUTS, min_size=1, max_size=6), st.integers(1, 3))
+def test_a_pack_unstacks_to_the_calls_that_went_into_it(inputs, copies):
+    splitter, alike = packs.Splitter(), {}
+    for each in inputs * copies:
+        encoded = codec.encode_inputs(each)
+        assert encoded == codec.encode(as_tensors(each))
+        forms, data = splitter.split(encoded)
+        alike.setdefault(forms, []).append((encoded, data))
+    for forms, calls in alike.items():
+        stacked = codec.decode(packs.encode(forms, [data for _, data in calls]))
+        assert list(map(codec.encode, packs.unstack(stacked))) == [each for each, _ in calls]
+
+
+def test_ragged_inputs_are_never_packed():
+    splitter = packs.Splitter()
+    assert splitter.split(codec.encode_inputs(np.int64([1, 2])))[0] == ((BARE, "int64", (2,)),)
+    assert splitter.split(codec.encode_inputs(Ragged([1, 2], [0, 2])))[0] == ()
