@@ -16,8 +16,9 @@ You can give a setting in three places. The first of these that has it wins:
 A switch such as `warm_up` is `--warm-up` or `--no-warm-up` as a flag, and `true` or `false`
 elsewhere. Write a duration with its unit: `5ms`, `30s`, `5m`, `1h` or `7d`.
 
-The worker reads its settings once, when it starts. An unknown key in the file is an error. A
-`TENSORQ_` variable that tensorq does not know gets a warning.
+The worker reads its settings once, when it starts or finds the model. An unknown key in the file is
+an error. A `TENSORQ_` variable that tensorq does not know gets a warning. The file may also end
+with a [`[rollout]` table](rollouts.md), which workers read again every `reload_interval`.
 
 ## Connection
 
@@ -29,6 +30,7 @@ Every command that uses Redis takes these. They cannot be set in `tensorq.toml`.
 | `--namespace` | `TENSORQ_NAMESPACE` | `tq` |
 | `--no-tls-verify` | `TENSORQ_TLS_VERIFY=false` | certificates are checked |
 | `[NAME=]PATH...` of `worker` and `dev` | `TENSORQ_MODELS`, space-separated | |
+| `--repository` of `worker` and `dev` | `TENSORQ_REPOSITORY` | [none](many-models.md) |
 | `--rq-url` of `bulk run` and `bulk worker` | `TENSORQ_RQ_URL` | the same Redis |"""
 
 SECTIONS = {

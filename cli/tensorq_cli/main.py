@@ -12,7 +12,7 @@ from tensorq_broker.errors import Malformed, Refused, Unavailable, printable
 from tensorq_worker.config.settings import SettingError
 from tensorq_worker.model.protocol import LoadError
 
-from . import bulk, gateway, models, requests, serving, status, tuning, upkeep
+from . import bulk, failures, gateway, models, requests, rollout, serving, status, tuning, upkeep
 
 _EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingError, OSError)
 _EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker` or `gateway`"}
@@ -39,8 +39,10 @@ app.command()(gateway.gateway)
 app.command()(requests.predict)
 app.command()(models.check)
 app.command()(tuning.tune)
+app.command()(rollout.rollout)
 app.command()(status.status)
 app.command()(requests.show)
+app.command()(failures.failures)
 app.command()(upkeep.purge)
 app.command()(upkeep.doctor)
 

@@ -22,13 +22,27 @@ _Paths = Annotated[
         help="SavedModels, or folders of numbered versions; local or URLs. Else TENSORQ_MODELS.",
     ),
 ]
+_Repository = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        envvar="TENSORQ_REPOSITORY",
+        help="Serve each folder in DIR as a model, and follow those that come and go.",
+    ),
+]
 
 
 @with_connection
 @with_settings()
-def worker(paths: _Paths = None, *, given: dict[str, Any], connection: Connection) -> None:
+def worker(
+    paths: _Paths = None,
+    repository: _Repository = None,
+    *,
+    given: dict[str, Any],
+    connection: Connection,
+) -> None:
     """Serve models from Redis, until SIGTERM."""
-    raise typer.Exit(_serve(_or_from_variable(paths), given, connection))
+    raise typer.Exit(_serve(_or_from_variable(paths, repository), repository, given, connection))
 
 
 @with_settings()
@@ -39,29 +53,34 @@ def dev(
     gateway: Annotated[
         bool, typer.Option("--gateway", help="Also serve HTTP on port 8501, and gRPC on 8500.")
     ] = False,
+    repository: _Repository = None,
     *,
     given: dict[str, Any],
 ) -> None:
     """Start a local Redis and a worker."""
-    paths = _or_from_variable(paths)
+    paths = _or_from_variable(paths, repository)
     with local_server(port) as server:
         kind = server.program or "no redis-server or valkey-server is on PATH, so fakeredis"
         print(f"{kind} listens at {server.url}; it keeps nothing once stopped", file=sys.stderr)
         connection = Connection(server.url, namespace, tls_verify=True)
         with gateway_beside(connection) if gateway else nullcontext():
-            raise typer.Exit(_serve(paths, given, connection))
+            raise typer.Exit(_serve(paths, repository, given, connection))
 
 
-def _or_from_variable(paths: list[str] | None) -> list[str]:
+def _or_from_variable(paths: list[str] | None, repository: str | None) -> list[str]:
     paths = paths or shlex.split(os.environ.get("TENSORQ_MODELS", ""))
-    if not paths:
-        raise SettingError("no model was given; pass [NAME=]PATH, or set TENSORQ_MODELS")
+    if not (paths or repository):
+        raise SettingError(
+            "no model was given; pass [NAME=]PATH, or set TENSORQ_MODELS, or pass --repository DIR"
+        )
     return paths
 
 
-def _serve(paths: list[str], given: dict[str, Any], connection: Connection) -> int:
+def _serve(
+    paths: list[str], repository: str | None, given: dict[str, Any], connection: Connection
+) -> int:
     from tensorq_worker.model import runtime
     from tensorq_worker.serving import process
 
     with connection.link() as link:
-        return process.serve(paths, given, link, connection.namespace, runtime.prepare)
+        return process.serve(paths, given, link, connection.namespace, runtime.prepare, repository)

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 from rich.console import Group, RenderableType
@@ -13,14 +13,16 @@ from rich.text import Text
 
 from tensorq_broker.admin.inspector import Inspector
 from tensorq_broker.admin.status import Activity, Status, WorkerStatus, activity_between
+from tensorq_broker.admin.versions import VersionStatus, versions_of
 from tensorq_broker.errors import Refused, Unavailable, printable
+from tensorq_broker.queue.records import ErrorCode
 
 from .options import AsJson, Connection, with_connection
 from .output import console, duration, print_json, table
 
 _INTERVAL = 1.0
 _STUCK_MS = 10_000
-_ERRORS = ("invalid_input", "model_error", "expired", "worker_lost", "cancelled")
+_ERRORS = (*get_args(ErrorCode), "cancelled")
 
 Reading = list[tuple[Status, Activity]]
 
@@ -73,7 +75,12 @@ def _readings(inspector: Inspector, model: str | None, forgiving: bool) -> Itera
 def _as_data(reading: Reading | str) -> object:
     if isinstance(reading, str):
         return {"error": reading}
-    return {"models": [asdict(now) | asdict(activity) for now, activity in reading]}
+    return {"models": [_model_data(now, activity) for now, activity in reading]}
+
+
+def _model_data(now: Status, activity: Activity) -> object:
+    versions = list(map(asdict, versions_of(now.workers)))
+    return asdict(now) | asdict(activity) | {"versions": versions}
 
 
 def _view(reading: Reading | str) -> RenderableType:
@@ -110,6 +117,11 @@ def _model_view(now: Status, activity: Activity) -> Iterator[RenderableType]:
         rows.insert(1, ("low priority", f"{now.backlog_low:,} of them"))
     yield Text(now.model, style="bold underline")
     yield table(["", ""], rows)
+    if len(versions := versions_of(now.workers)) > 1 or any(
+        v.labels or v.held_back for v in versions
+    ):
+        yield Text()
+        yield from _versions_view(versions)
     if now.workers:
         headers = ["worker", "version", "devices", "rows", "step"]
         yield Text()
@@ -119,9 +131,36 @@ def _model_view(now: Status, activity: Activity) -> Iterator[RenderableType]:
     yield Text()
 
 
+def _versions_view(versions: list[VersionStatus]) -> Iterator[RenderableType]:
+    headers = ["version", "role", "labels", "requests", "share", "errors", "queued", "in the model"]
+    yield table(headers, (_version_row(each) for each in versions if each.workers))
+    for each in versions:
+        if shadow := each.shadow:
+            agreed = _percent(shadow.agreement)
+            yield Text(
+                f"shadow {each.version}: {shadow.rows:,} rows compared, top class agreed {agreed}, "
+                f"largest difference {shadow.largest_difference:.3g}, {shadow.errors:,} errors"
+            )
+        if each.held_back:
+            yield Text(printable(f"version {each.version} is held back: {each.held_back}"), "red")
+
+
+def _version_row(each: VersionStatus) -> list[object]:
+    names = [",".join(each.roles), ",".join(each.labels) or "-"]
+    shares = [_percent(each.share), _percent(each.error_rate)]
+    times = [duration(each.queued_ms), duration(each.step_ms)]
+    return [each.version, *names, f"{each.requests:,}", *shares, *times]
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
 def _worker_row(worker: WorkerStatus, at: int) -> list[object]:
     silence, step = at - worker.seen_at, Text("-")
-    if silence > 3000:
+    if worker.state != "active":
+        step = Text(worker.state)
+    elif silence > 3000:
         step = Text(f"silent for {duration(silence)}", style="red")
     elif worker.step_started_at is not None:
         age = max(0, worker.seen_at - worker.step_started_at)

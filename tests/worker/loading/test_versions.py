@@ -67,19 +67,20 @@ def test_versions_swap_under_load_and_a_half_copied_one_is_not_served(
 
 
 def test_the_highest_version_that_loads_is_served_and_a_removed_one_rolls_back(
-    export_adder, tmp_path, versions
+    export_adder, tmp_path, versions, looks
 ):
     for number in (2, 9, 10):
         export_adder(tmp_path / f"m/{number}", number)
     next((tmp_path / "m/10/variables").glob("*.data-*")).write_bytes(b"")
-    library = versions(tmp_path / "m")
+    assert versions(tmp_path / "m").first().number == 9
+    library = looks(versions(tmp_path / "m"))
     assert (library.first().number, library.better()) == (9, None)
     shutil.rmtree(tmp_path / "m/9")
     assert library.better().number == 2
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, looks):
     """A model's folder with version 1, and a loader for which a file that says so is broken."""
     loads = []
 
@@ -95,7 +96,7 @@ def folder(tmp_path):
 
     write("1")
     loader = VersionLoader(Source(str(tmp_path)), "m", Settings(warm_up=False), load)
-    return SimpleNamespace(write=write, loader=loader, loads=loads)
+    return SimpleNamespace(write=write, loader=looks(loader), loads=loads)
 
 
 def test_a_version_that_fails_is_tried_again_when_it_changes_and_else_ever_less_often(
@@ -159,7 +160,9 @@ def test_memory_levels_off_over_swaps_and_widths(
     assert [result["y"].sum() for result in results] == list(range(1, 3001))
 
 
-def test_a_model_and_its_settings_can_live_on_s3(export_adder, tmp_path, versions, monkeypatch):
+def test_a_model_and_its_settings_can_live_on_s3(
+    export_adder, tmp_path, versions, looks, monkeypatch
+):
     port = free_port()
     options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test", "secret": "test"}
     monkeypatch.setitem(fsspec.config.conf, "s3", options)
@@ -168,11 +171,12 @@ def test_a_model_and_its_settings_can_live_on_s3(export_adder, tmp_path, version
         bucket.mkdir("models")
         bucket.put(str(export_adder(tmp_path / "a", 1)), "models/m/1", recursive=True)
         bucket.pipe("models/m/tensorq.toml", b"max_batch_size = 5")
-        library = versions("s3://models/m")
+        library = looks(versions("s3://models/m"))
         first = library.first()
         assert (first.number, first.settings.max_batch_size, library.better()) == (1, 5, None)
         bucket.put(str(export_adder(tmp_path / "b", 2)), "models/m/2", recursive=True)
         outputs = library.better().replicas.run_whole("serving_default", {"x": np.zeros((1, 1))})
         assert outputs["y"] == 2
+        assert Source("s3://models").folders() == ["m"]
         with pytest.raises(LoadError, match="does not exist"):
             Source("s3://models/nothing").candidates()

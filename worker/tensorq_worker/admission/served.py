@@ -45,6 +45,8 @@ class Version:
 
     def unloaded(self) -> "Version":
         """A stand-in that says the same of itself, and holds none of the model's memory."""
+        if not self.is_loaded:
+            return self
         twin = Version(self.model_name, self.number, Unloaded(self.model), self.settings)
         twin.files = self.files
         twin.replicas.output_row_bytes = self.replicas.output_row_bytes

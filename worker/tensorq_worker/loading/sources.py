@@ -1,9 +1,14 @@
 """Where a model's versions are: a local folder or an fsspec URL."""
 
+import hashlib
+import os
 import re
+import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +17,14 @@ import fsspec
 from tensorq_broker.locations import shown, stamp
 from tensorq_broker.queue.keys import checked_name, is_name
 
-from ..config.settings import CONFIG_FILE, parse_config
+from ..config.rollout import Rollout
+from ..config.settings import CONFIG_FILE, parse_config, rollout_in
 from ..model.protocol import LoadError
 
 _GRAPH_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _ALMOST_A_NUMBER = re.compile(r"(v|version)?[-_ ]?[0-9]+(\.[0-9]+)*", re.IGNORECASE)
+_MAX_DIGESTED_BYTES = 2**28
 
 
 class Candidate(NamedTuple):
@@ -69,14 +76,63 @@ class Source:
             raise LoadError(f"the folder's name is no valid model name; pass NAME={self.shown}")
         return checked_name("model name", self._given_name or folder)
 
+    @property
+    def config_shown(self) -> str:
+        return f"{self.shown.rstrip('/')}/{CONFIG_FILE}"
+
     def config(self) -> dict[str, Any]:
-        return parse_config(self._config_bytes(), f"{self.shown.rstrip('/')}/{CONFIG_FILE}")
+        return parse_config(self._config_bytes(), self.config_shown)
+
+    def rollout(self) -> Rollout | None:
+        """Raises `SettingError` if anything in the file is invalid."""
+        text = self._config_bytes()
+        parse_config(text, self.config_shown)
+        return rollout_in(text, self.config_shown)
 
     def read_config_text(self) -> str:
         return self._config_bytes().decode("utf-8-sig")
 
     def write_config_text(self, text: str) -> None:
-        self._call("pipe_file", f"{self._root}/{CONFIG_FILE}", text.encode())
+        """A worker that reads the file meanwhile gets the old text or the new."""
+        if not self.is_local:  # An object store replaces a file in one go.
+            self._call("pipe_file", f"{self._root}/{CONFIG_FILE}", text.encode())
+            return
+        path = Path(self._root, CONFIG_FILE).resolve()
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        try:
+            with draft.open("xb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, draft)
+            draft.replace(path)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise LoadError(f"cannot write {self.config_shown}: {error.strerror}") from None
+
+    def folders(self) -> list[str]:
+        """The models, if this is a repository. Hidden folders are passed over."""
+        found = {_last(e["name"]): e for e in self._call("ls", self._root, detail=True)}
+        if found.keys() & _GRAPH_FILES:
+            raise LoadError(f"{self.shown} is a model; --repository takes a folder of models")
+        return sorted(
+            name
+            for name, entry in found.items()
+            if not name.startswith((".", "_"))
+            and entry["name"].rstrip("/") != self._root
+            and (entry["type"] == "directory" or self._call("isdir", entry["name"]))
+        )
+
+    def child(self, name: str) -> "Source":
+        child = copy(self)
+        child._root, child._given_name = f"{self._root}/{name}", name
+        child.shown = f"{self.shown.rstrip('/')}/{name}"
+        return child
+
+    def check_is_whole_model(self) -> None:
+        if any(each.number and each.path == self._root for each in self.candidates()):
+            raise LoadError(f"{self.shown} is one version; give the folder that it is in")
 
     def candidates(self) -> list[Candidate]:
         """The highest version first."""
@@ -114,6 +170,17 @@ class Source:
             if re.match(r"/(saved_model\.pb|variables/|assets)", path.removeprefix(candidate.path))
         )
 
+    def digest(self, candidate: Candidate, listing: Listing) -> str:
+        """The same for every copy of the files. Weights count through their index's checksums."""
+        digest = hashlib.sha256()
+        for path, size, _ in sorted(listing):
+            name = path.removeprefix(candidate.path)
+            if not path.endswith("/"):
+                digest.update(f"{name} {size} ".encode())
+                if size <= _MAX_DIGESTED_BYTES and not name.startswith("/variables/variables.data"):
+                    digest.update(self._call("cat_file", path))
+        return digest.hexdigest()[:32]
+
     def fetch(self, candidate: Candidate, listing: Listing) -> LocalCopy:
         if self.is_local:
             return LocalCopy(Path(candidate.path), None)
@@ -131,9 +198,7 @@ class Source:
         return bytes(self._call("cat_file", f"{self._root}/{CONFIG_FILE}"))
 
     def _children(self, path: str) -> set[str]:
-        return {
-            child.rstrip("/").rpartition("/")[2] for child in self._call("ls", path, detail=False)
-        }
+        return set(map(_last, self._call("ls", path, detail=False)))
 
     def _call(self, method: str, *arguments: object, **options: object) -> Any:
         try:
@@ -142,6 +207,10 @@ class Source:
             raise LoadError(f"{self.shown} does not exist") from None
         except Exception as error:  # Each filesystem raises its own kinds.
             raise LoadError(f"cannot use {self.shown}: {shown(str(error))}") from None
+
+
+def _last(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
 
 
 def _misnamed(names: set[str]) -> list[str]:

@@ -163,7 +163,7 @@ class Intake:
         if not (is_due or self._is_recovering or self._suspects):
             return
         # One group at a time, which leaves the rest to other workers.
-        count = 0 if self._suspects else max(self._suspects.group_size(2), _MIN_RECLAIM)
+        count = max(self._suspects.group_size(2), _MIN_RECLAIM)
         while not self.stopping.is_set():
             room = self.handoff.room_to_reclaim(self.priority) - self._suspects.size
             room = 0 if self._fetcher.has_work() else room

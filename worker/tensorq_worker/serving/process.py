@@ -1,12 +1,9 @@
 """A worker as a process: start-up, signals, reloading, and the last resort against a hang."""
 
 import faulthandler
-import gc
 import signal
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,12 +15,14 @@ from tensorq_broker.transport.backoff import persist
 from tensorq_broker.transport.link import Link
 from tensorq_broker.transport.server_facts import server_facts
 
-from ..admission.lineup import Lineup
+from ..config.rollout import Rollout
 from ..config.settings import Settings, resolve
 from ..loading.sources import Source
-from ..loading.versions import VersionLoader
-from ..model.protocol import Load, LoadError, Model
+from ..model.protocol import Load, LoadError
 from ..telemetry import log
+from .heap import settle_heap as settle_heap
+from .reloading import Reloader
+from .repository import Opener, Repository
 from .worker import Worker
 
 _CONNECT_SECONDS = 3.0
@@ -36,17 +35,23 @@ def serve(
     link: Link,
     namespace: str,
     prepare: Callable[[Settings], Load],
+    repository: str | None = None,
 ) -> int:
-    """Serve `[NAME=]PATH` arguments until SIGTERM. Returns the exit code.
+    """Serve `[NAME=]PATH` arguments and a repository until SIGTERM. Returns the exit code.
 
     `prepare` is slow, as it imports TensorFlow, so all that can fail quickly comes before it.
     """
     sources = _by_name([Source(argument) for argument in arguments])
     settings = resolve(given, {name: source.config() for name, source in sources.items()})
-    shared = next(iter(settings.values()))
+    shared = next(iter(settings.values()), Settings(**given))
     log.configure(shared.log_format, sys.stderr)
+    folder = Source(repository) if repository else None
+    if folder:
+        folder.folders()
+        _check_server(link, Keys(namespace, "repository"))
     for name, source in sources.items():
-        source.candidates()
+        numbers = [candidate.number for candidate in source.candidates()]
+        (source.rollout() or Rollout()).check_against(numbers, source.config_shown)
         _check_server(link, Keys(namespace, name))
     port = None
     if shared.metrics_port:
@@ -56,22 +61,21 @@ def serve(
         port = MetricsPort(shared.metrics_host, shared.metrics_port, inspector)
 
     signals = _Signals()
-    log.info("loading", models=",".join(sources), redis=link.address, namespace=namespace)
-    load = prepare(shared)
-    libraries = [
-        VersionLoader(source, name, settings[name], load) for name, source in sources.items()
-    ]
-    worker = Worker(link, namespace, [library.first() for library in libraries])
+    what = {"models": ",".join(sources)} | ({"repository": folder.shown} if folder else {})
+    log.info("loading", **what, redis=link.address, namespace=namespace)
+    opener = Opener(link, namespace, prepare(shared))
+    loaders = {name: opener.loader(each, name, settings[name]) for name, each in sources.items()}
+    lineups = [opener.first_lineup(name, loader) for name, loader in loaders.items()]
+    worker = Worker(link, namespace, lineups, shared if folder else None)
+    del lineups  # Or the first versions could never be freed.
     if port:
         port.worker = worker
-    for library, each in zip(libraries, worker.services, strict=True):
-        if interval := each.settings.reload_interval:
-            reloading = (library, worker, each.name, interval)
-            threading.Thread(target=_reload, args=reloading, daemon=True).start()
+    found = Repository(folder, opener, given, shared, sources) if folder else None
+    Reloader(worker, loaders, found).start()
 
     settle_heap()
     signals.is_serving = True
-    watchdog = _Watchdog(max(each.step_timeout for each in settings.values()))
+    watchdog = _Watchdog(worker, shared)
 
     def should_stop() -> bool:
         watchdog.feed()
@@ -106,14 +110,16 @@ class _Signals:
 class _Watchdog:
     """Ends the process from C if native code keeps the GIL, when no Python thread could."""
 
-    def __init__(self, step_timeout: float) -> None:
-        self._limit = step_timeout + 3
+    def __init__(self, worker: Worker, shared: Settings) -> None:
+        self._worker, self._shared = worker, shared
         self._feed_at = 0.0
 
     def feed(self) -> None:
         if time.monotonic() >= self._feed_at:
             self._feed_at = time.monotonic() + 1
-            faulthandler.dump_traceback_later(self._limit, exit=True)
+            limits = [service.settings.step_timeout for service in self._worker.services]
+            limit = max(limits, default=self._shared.step_timeout)
+            faulthandler.dump_traceback_later(limit + 3, exit=True)
 
 
 def _by_name(sources: list[Source]) -> dict[str, Source]:
@@ -137,25 +143,3 @@ def _check_server(link: Link, keys: Keys) -> None:
             raise Refused(f"the server at {link.address} is {version.found}; {version.remedy}")
         if (eviction := server_checks.judge_eviction(facts)).level != "ok":
             log.warning("eviction", model=keys.name, found=eviction.found, remedy=eviction.remedy)
-
-
-def settle_heap() -> None:
-    """Free retired graphs, which are cycles, and spare later collections TensorFlow's objects."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(50_000)  # A batch allocates thousands of objects, and leaves no cycles.
-
-
-def _reload(library: VersionLoader, worker: Worker, name: str, interval: float) -> None:
-    retired: weakref.WeakSet[Model] = weakref.WeakSet()
-    while True:
-        time.sleep(interval)
-        try:
-            if version := library.better():
-                retired.add(worker.service(name).version.model)  # type: ignore[union-attr]
-                worker.swap(Lineup.of(version))
-        except Exception as error:  # The version that is served is still good.
-            log.failure("load_failed", error, expected=(), model=name)
-        if retired:
-            settle_heap()

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.consumer import Consumer
@@ -41,11 +41,10 @@ class Worker:
         namespace: str,
         versions: Sequence[Version | Lineup],
         settings: Settings | None = None,
-        name: str = "",
     ) -> None:
         lineups = list(map(Lineup.of, versions))
-        self.name = name or unique_name()
-        self.is_serving = False
+        self.name = _unique_name()
+        self.is_serving = self.has_stopped = False
         self.is_loading = False  # Models are on their way, so it is too early to give up or burst.
         self._link, self._namespace = link, namespace
         self._renewal_link = Link(link.address)  # So that a slow settle cannot cost a lease.
@@ -80,19 +79,19 @@ class Worker:
                         break
                 time.sleep(_TICK)
             with self._replacing:
-                self.is_serving = False
+                self.is_serving, self.has_stopped = False, True
             log.info("stopping", worker=self.name)
             self._drain(should_stop)
             self._can_go_on()  # Logs what failed during the drain.
             log.info("stopped", worker=self.name)
         return int(any(service.failure for service in self.services))
 
-    def add(self, lineup: Lineup, at_rest: bool) -> None:
-        """Serve one more model."""
+    def add(self, lineup: Lineup) -> None:
+        """Serve one more model. It rests until it has a request."""
         with self._replacing:
             if self.is_serving:
                 service = self._new_service(lineup)
-                self._open(service, at_rest)
+                self._open(service, at_rest=True)
                 self._services[service.name] = service
 
     def remove(self, model: str) -> None:
@@ -109,7 +108,9 @@ class Worker:
             if service.is_active and not lineup.is_loaded:
                 return False
             service.swap(lineup)
-            service.is_wanted &= not lineup.is_loaded
+        if service.is_wanted:
+            with suppress(Unavailable):  # It is woken again.
+                self.wake(service)
         return True
 
     def wake(self, service: Service) -> None:
@@ -209,7 +210,7 @@ class Worker:
                 drain.join(_TICK)
 
 
-def unique_name() -> str:
+def _unique_name() -> str:
     # Neither a dyno's name nor a container's process id is unique across restarts.
     host = re.sub(r"[^A-Za-z0-9_.-]", "-", os.environ.get("DYNO") or socket.gethostname())
     return f"{host[:32]}-{os.getpid()}-{secrets.token_hex(3)}"
