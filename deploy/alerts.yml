@@ -29,7 +29,24 @@ groups:
           / sum by (model) (rate(tensorq_requests_total[5m])) > 0.01
         for: 5m
         annotations:
-          summary: "Over 1% of {{ $labels.model }}'s requests raise. See the workers' logs."
+          summary: "Over 1% of {{ $labels.model }}'s requests raise. Run: tensorq failures {{ $labels.model }}"
+      - alert: TensorqRequestsAreFailing
+        expr: >-
+          sum by (model) (rate(tensorq_requests_total{outcome!="done"}[5m]))
+          / sum by (model) (rate(tensorq_requests_total[5m])) > 0.05
+        for: 5m
+        annotations:
+          summary: "Over 5% of requests fail. Run: tensorq failures {{ $labels.model }} --by-cause"
+      - alert: TensorqVersionIsHeldBack
+        expr: max by (model, version) (tensorq_version_held_back) > 0
+        for: 5m
+        annotations:
+          summary: "Version {{ $labels.version }} is not served. Run: tensorq status {{ $labels.model }}"
+      - alert: TensorqModelIsDown
+        expr: tensorq_model_up == 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.model }} is out of service on {{ $labels.instance }}. See its log."
       - alert: TensorqWorkersAreDying
         expr: sum by (model) (increase(tensorq_reclaims_total[5m])) > 0
         for: 15m
