@@ -87,6 +87,23 @@ def at(server, namespace):
     return ("--url", server.url, "--namespace", namespace)
 
 
+@pytest.fixture
+def spans(monkeypatch):
+    """A tracer for this test alone. Calling it gives the finished spans, by name."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+    from opentelemetry.util._once import Once
+
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER_SET_ONCE", Once())
+    trace.set_tracer_provider(provider)
+    return lambda name: [span for span in exporter.get_finished_spans() if span.name == name]
+
+
 @pytest.fixture(scope="session")
 def load():
     """Load a SavedModel on some of 16 logical CPUs. TensorFlow must not be used before this."""

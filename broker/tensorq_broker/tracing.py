@@ -32,8 +32,12 @@ def traceparent_of(span: "Span") -> str | None:
     return carrier.get("traceparent")
 
 
-def context_of(traceparent: str) -> "Context":
-    """It holds no span if `traceparent` is malformed."""
+def sampled_context(traceparent: str | None) -> "Context | None":
+    """`None` unless it names a span that is being recorded."""
+    if not traceparent:
+        return None
+    from opentelemetry.trace import get_current_span
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    return TraceContextTextMapPropagator().extract({"traceparent": traceparent})
+    context = TraceContextTextMapPropagator().extract({"traceparent": traceparent})
+    return context if get_current_span(context).get_span_context().trace_flags.sampled else None

@@ -11,6 +11,7 @@ from tensorq_broker.admin.status import Status
 from tensorq_broker.wire.signatures import Signature, TensorSpec
 from tensorq_broker.wire.tensors import Ragged, Sparse
 
+from ._as_completed import as_completed
 from ._async import AsyncClient, AsyncHandle
 from ._bulk_job import BulkJob, BulkStatus
 from ._errors import (
@@ -58,6 +59,7 @@ __all__ = [
     "UnknownVersion",
     "WaitTimeout",
     "WorkerLost",
+    "as_completed",
 ]
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.

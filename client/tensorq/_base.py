@@ -1,5 +1,6 @@
 """What the two clients share, besides their session."""
 
+from collections.abc import Callable
 from typing import Self
 
 from tensorq_broker.errors import Malformed
@@ -7,6 +8,7 @@ from tensorq_broker.queue.entries import Options
 from tensorq_broker.queue.keys import DEFAULT_NAMESPACE, checked_name
 from tensorq_broker.queue.records import Record, State
 from tensorq_broker.queue.terms import Terms
+from tensorq_broker.tracing import current_tracer
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.wire import codec
 
@@ -15,6 +17,7 @@ from ._connection.arguments import valid_name
 from ._connection.calls import Call
 from ._connection.channel import Channel
 from ._connection.session import Session
+from ._connection.spans import begin_span
 from ._connection.tickets import Policy
 from ._errors import InvalidInput, TensorqError
 from ._result import Result
@@ -71,9 +74,12 @@ class BaseHandle:
             raise submit.outcome
         return cls(session, model, submit.id, submit)
 
-    def _watch(self) -> tuple[Channel, Call]:
+    def _watch(self, waiter: Callable[[Call], object] | None = None) -> tuple[Channel, Call]:
         channel, terms = self._session.channel(self.model), Terms(Options(), "normal")
         call = Call("watch", self.id, terms, b"", self._id_is_generated, self._entry, self._settled)
+        call.waiter = waiter
+        if not self._settled and (tracer := current_tracer()):
+            call.span, _ = begin_span(tracer, "watch", self.model, terms)
         return channel, call if self._settled else channel.open(call)
 
     def _result_of(self, watch: Call) -> Result:

@@ -3,10 +3,10 @@
 import asyncio
 from _thread import LockType
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tensorq_broker.queue.records import Record
 from tensorq_broker.queue.terms import Terms
@@ -14,6 +14,10 @@ from tensorq_broker.wire.tensors import copied
 
 from .._errors import RequestFailed, TensorqError, failure_of
 from .._result import Result
+from .spans import end_span
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 # `predict` and `map` send a request and wait for its result; `map` also waits while the queue is
 # full. `submit` waits only until Redis has the request. `watch` is a handle's wait for a result.
@@ -32,7 +36,8 @@ class Call:
     id_is_generated: bool = True  # By this client, so no other request has ever had it.
     entry: str = ""  # For a `watch`: the entry that the id must stand for, if that is known.
     outcome: Outcome | None = None
-    waiter: LockType | asyncio.Future[None] | None = None
+    waiter: "LockType | asyncio.Future[None] | Callable[[Call], object] | None" = None
+    span: "Span | None" = None
 
     def is_awaited(self) -> bool:
         return self.waiter is not None
@@ -68,11 +73,15 @@ def finish(calls: Iterable[Call], outcomes: Iterable[Outcome]) -> None:
     for call, outcome in zip(calls, outcomes, strict=True):
         if call.outcome is not None:
             continue
+        if call.span:
+            end_span(call.span, call.id, outcome)
         # A caller sets `waiter` and then reads `outcome`. This does the reverse, so one of the
         # two always sees what the other did.
         call.outcome = outcome
         if isinstance(waiter := call.waiter, LockType):
             waiter.release()
+        elif callable(waiter):
+            waiter(call)
         elif waiter is not None:
             futures[waiter.get_loop()].append(waiter)
     for loop, of_loop in futures.items():

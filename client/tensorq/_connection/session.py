@@ -14,6 +14,7 @@ from tensorq_broker.admin.status import Status
 from tensorq_broker.errors import Malformed, Refused, Unavailable
 from tensorq_broker.queue.keys import Priority
 from tensorq_broker.queue.terms import Terms
+from tensorq_broker.tracing import current_tracer
 from tensorq_broker.transport.address import Address
 from tensorq_broker.transport.backoff import persist
 from tensorq_broker.transport.link import Link
@@ -27,6 +28,7 @@ from .arguments import output_names, terms_of, valid_name, version_name
 from .calls import Call, Purpose
 from .channel import Channel
 from .signatures import NEVER_TABLES, KnownSignatures
+from .spans import begin_span
 from .tickets import Policy
 
 T = TypeVar("T")
@@ -107,7 +109,10 @@ class Session:
             ) from None
         except Malformed as error:
             raise InvalidInput(str(error)) from None
-        return Call(purpose, f"{self._inbox}-{next(self._serial)}", terms, encoded)
+        call = Call(purpose, f"{self._inbox}-{next(self._serial)}", terms, encoded)
+        if tracer := current_tracer():
+            call.span, call.terms = begin_span(tracer, purpose, model, terms)
+        return call
 
     def submission(
         self, model: str, inputs: object, terms: Terms, as_rows: bool, request_id: str | None
@@ -116,7 +121,7 @@ class Session:
         if request_id is not None:
             call.id, call.id_is_generated = valid_name("id", request_id), False
             try:
-                call.terms = terms.with_digests(call.inputs)
+                call.terms = call.terms.with_digests(call.inputs)
             except Malformed as error:
                 raise InvalidInput(str(error), request_id) from None
         return call

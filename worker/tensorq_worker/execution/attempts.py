@@ -56,7 +56,8 @@ class Attempts:
             ]
             self.settle(failures, Attempt())
             bundles = [part for bundle in bundles for part in bundle.without(refusals)]
-        self._meter.started(now, [each for bundle in bundles for each in bundle.arrivals()])
+        arrivals = [each for bundle in bundles for each in bundle.arrivals()]
+        self._meter.started(now, arrivals, version)
         trace_waits(self._consumer.keys.name, bundles, now)
         return Attempt(version, number, now), refusals
 
@@ -82,7 +83,7 @@ class Attempts:
             moved = outcome.bundle.inputs if outcome.kind == "worker_lost" else outcome.values
             size = sum(map(len, moved))
             if outcome.part_failures or not outcome.kind.startswith("outputs"):
-                outcome = outcome.with_failures_listed(keep_bytes=0)
+                outcome = outcome.with_failures_listed(self._settings.keep_failed_inputs)
                 size += sum([len(failed.kept) for failed in outcome.listed])
             if call_size + size > MAX_SCRIPT_BYTES:
                 self._settle(call, attempt)
@@ -101,11 +102,11 @@ class Attempts:
         model = self._consumer.keys.name
         if unsettled:
             log.info("not_ours_to_settle", model=model, requests=len(unsettled))
-        unused = []
+        unused, version = [], attempt.version if attempt.number else None
         for outcome in outcomes:
             for ours in outcome.bundle.without(unsettled) if unsettled else [outcome.bundle]:
                 for name, calls in outcome.tally().items():
-                    self._meter.settled(name, calls * len(ours))
+                    self._meter.settled(name, calls * len(ours), version)
                 if ours.options.payload and outcome.kind != "worker_lost":
                     unused.append(ours.options.payload)
             for failed in outcome.listed:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.entries import arrival_ms
-from tensorq_broker.tracing import context_of, current_tracer
+from tensorq_broker.tracing import current_tracer, sampled_context
 
 
 def trace_waits(model: str, bundles: Iterable[Bundle], started_at: int) -> None:
@@ -14,12 +14,11 @@ def trace_waits(model: str, bundles: Iterable[Bundle], started_at: int) -> None:
         return
     now = time.time_ns()
     for bundle in bundles:
-        if not (traceparent := bundle.options.traceparent):
+        if (parent := sampled_context(bundle.options.traceparent)) is None:
             continue
         for entry, request_id in zip(bundle.entry_ids, bundle.request_ids, strict=True):
             began = now - max(0, started_at - arrival_ms(entry)) * 10**6
             attributes = {"tensorq.model": model, "tensorq.request.id": request_id}
-            parent = context_of(traceparent)
             tracer.start_span(f"wait {model}", parent, attributes=attributes, start_time=began).end(
                 now
             )
@@ -37,10 +36,10 @@ def trace_step(
     from opentelemetry.context import Context
     from opentelemetry.trace import Link, SpanKind, get_current_span
 
-    parents = [context_of(traced) for each in bundles if (traced := each.options.traceparent)]
-    callers = [get_current_span(parent).get_span_context() for parent in parents]
-    if not (links := [Link(caller) for caller in callers if caller.trace_flags.sampled]):
+    parents = [found for each in bundles if (found := sampled_context(each.options.traceparent))]
+    if not parents:
         return
+    links = [Link(get_current_span(parent).get_span_context()) for parent in parents]
     offset = time.time() - time.monotonic()
     start, end = round((began + offset) * 1e9), round((ended + offset) * 1e9)
     attributes: dict[str, str | int] = {
