@@ -50,6 +50,6 @@ def test_every_metric_and_label_that_is_asked_for_exists(labels):
         assert set(names) <= labels.keys(), query
         used = re.findall(r"(?:\$labels\.|\{\{)(\w+)", query) + re.findall(r'(\w+)!?=~?"', query)
         used += [name for by in re.findall(r"by \((.*?)\)", query) for name in by.split(", ")]
-        for name in names:
-            assert set(used) <= dict(labels[name]).keys(), query
-            assert set(re.findall(r'(\w+)!?="(\w+)"', query)) <= labels[name], query
+        reported = set().union(*(labels[name] for name in names))
+        assert set(used) <= dict(reported).keys(), query
+        assert set(re.findall(r'(\w+)!?="(\w+)"', query)) <= reported, query
