@@ -11,7 +11,7 @@ from tensorq_broker.locations import shown
 from tensorq_broker.wire.signatures import Signature, choose
 
 from .._connection.session import Session
-from .._errors import UnknownModel
+from .._errors import UnknownModel, UnknownVersion
 from .causes import remedy_for
 from .datasets import Dataset, missing_values
 from .manifest import Manifest, Member
@@ -141,7 +141,7 @@ def _extras(order: Order, listing: Listing, choice: Choice, version: int | None)
         missing=choice.missing,
         flat=order.flat,
         version=version,
-        label=None if version is None or str(order.version).isdigit() else str(order.version),
+        label=None if version is None or str(order.version).isdecimal() else str(order.version),
     )
 
 
@@ -149,10 +149,13 @@ def _version(session: Session, order: Order) -> int | None:
     """A label is resolved here, once, so that moving it does not change a job's version."""
     if order.version is None:
         return None
-    _signature(session, order, order.version)
-    if str(order.version).isdigit():
-        return int(order.version)
-    raise Malformed(f"the workers do not say which version is {brief(order.version)}")
+    _signature(session, order, order.version)  # It waits for the model, and checks the name.
+    model, name = order.model, str(order.version)
+    if name.isdecimal():
+        return int(name)
+    if (number := session.ask(lambda inspector: inspector.version_of(model, name))) is None:
+        raise UnknownVersion(session.ask(lambda inspector: inspector.no_version(model, name)))
+    return number
 
 
 def _signature(session: Session, order: Order, version: int | str | None) -> tuple[str, Signature]:

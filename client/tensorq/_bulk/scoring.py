@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tensorq_broker.admin.status import WorkerStatus
 from tensorq_broker.errors import Malformed
 from tensorq_broker.wire.signatures import Signature
 from tensorq_broker.wire.tensors import DTYPES, Array, Tensor, size_of
@@ -120,9 +121,15 @@ class Scorer:
         """The workers' batch size, or 0 unless they have all found the rows independent."""
         while not (workers := self._session.status(self._plan.model).workers):
             time.sleep(0.2)
-        if all(self._plan.signature_name in worker.merging for worker in workers):
+        if all(map(self._finds_rows_independent, workers)):
             return min(worker.max_batch_size for worker in workers)
         return 0
+
+    def _finds_rows_independent(self, worker: WorkerStatus) -> bool:
+        """`merging` speaks only of its default version, and `packing` of all that it has loaded."""
+        name, version = self._plan.signature_name, self._plan.extras.version
+        is_default = worker.canary is None if version is None else version == worker.version
+        return name in worker.packing or (is_default and name in worker.merging)
 
     def _row_bytes(self, rows: Rows) -> int:
         return max(self._output_bytes, _size(rows.inputs.values()) // len(rows.places))
