@@ -9,7 +9,7 @@ from .tickets import Ticket
 _EVERY = 0.5
 _QUICKEST = 0.02
 # The oldest tickets are the next to settle, so they are polled often. The others take turns.
-_OLDEST, _OTHERS_AT_ONCE = 100, 100
+_OLDEST, _OTHERS_AT_ONCE = 64, 100
 
 
 class Polling:
