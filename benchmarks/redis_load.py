@@ -1,4 +1,4 @@
-"""What requests cost Redis: against the first release, at saturation, and over a cluster."""
+"""What requests cost Redis: against the first release, and over a cluster."""
 
 import subprocess
 import sys
@@ -25,15 +25,17 @@ import sys, time, numpy as np, tensorq
 url, how, width, in_flight = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 inputs, count, began = np.random.default_rng(0).random((67, width), np.float32), 0, time.monotonic()
 def items():
-    while time.monotonic() - began < 2:
+    while time.monotonic() - began < 1.5:
         yield from inputs
 with tensorq.Client(url) as client:
     if how == "map":
         results = client.map("simulated", items(), max_in_flight=in_flight)
+    elif how == "predict":
+        results = (client.predict("simulated", item) for item in items())
     else:
         results = [client.submit("simulated", item, result_ttl=10) for item in items()]
     for result in results:
-        assert (result if how == "map" else result.result())["y"] == inputs[count % 67, 0] + 1
+        assert (result.result() if how == "submit" else result)["y"] == inputs[count % 67, 0] + 1
         count += 1
 print(count, time.monotonic() - began)
 """
@@ -62,8 +64,9 @@ def against_released(rounds):
             (now, before), _ = turns("map", *case)
             row(f"Redis CPU us, {name} request", f"{median(now):.1f}", f"was {median(before):.1f}")
             ratio(f"Redis CPU, {name} request / first release", now, before)
-        _, (now, before) = turns("submit", 64, 1)
-        ratio("a loop of submits, a second / first release", now, before)
+        for how in ("submit", "predict"):
+            _, (now, before) = turns(how, 64, 1)
+            ratio(f"a loop of {how} calls, a second / first release", now, before)
 
 
 def cluster_share(rounds):

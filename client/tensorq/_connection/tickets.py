@@ -26,7 +26,7 @@ from .packing import Pack, Packer
 from .states import MOVES, Event, State
 
 # A script blocks Redis while it runs, so each round trip is kept small.
-TRIP_REQUESTS, _TRIP_BYTES = 512, 2**20
+TRIP_REQUESTS, _TRIP_BYTES = 512, 2**23
 # How a worker of the first release refuses an entry that uses what came later.
 _TOO_NEW = re.compile(r"unknown field '(payload|accepts|attempts)'")
 _TOO_OLD = "Redis gave no reply within result_ttl; sending the request again could run it twice"
