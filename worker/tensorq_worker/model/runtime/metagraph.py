@@ -41,7 +41,7 @@ class Wiring:
 
 
 class MetaGraph:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_be_small: bool = True) -> None:
         if not any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
             raise LoadError("it has no saved_model.pb")
         try:
@@ -55,7 +55,7 @@ class MetaGraph:
         if unknown := self.graph.unknown_ops():
             raise missing_ops(unknown)
         self.is_object_based = self.proto.HasField("object_graph_def")
-        self._is_small = self.proto.graph_def.ByteSize() <= _SMALL_GRAPH_BYTES
+        self._is_small = may_be_small and self.proto.graph_def.ByteSize() <= _SMALL_GRAPH_BYTES
         self.wirings: dict[str, Wiring] = {}
         self.skipped: dict[str, str] = {}
         self.writes_state = self.has_pinned_devices = False

@@ -23,7 +23,8 @@ from .warmup_requests import read_warmup_requests
 
 class SavedModel:
     def __init__(self, path: Path, settings: Settings, devices: Devices) -> None:
-        meta = MetaGraph(path)
+        # TensorFlow never frees what speeds a small graph up, so each load would leave some behind.
+        meta = MetaGraph(path, may_be_small=not settings.idle_unload)
         devices = devices.first(1) if meta.writes_state else devices
         self.signatures: dict[str, Signature] = {n: w.signature for n, w in meta.wirings.items()}
         self.devices = devices.names
