@@ -57,7 +57,7 @@ def test_the_check_uses_real_requests_and_its_verdict_binds_every_worker(
     table(model)
     busy, idle = start(), start()
     with serving(server.url, namespace, busy.lineup):
-        client.predict("m", row(7))
+        list(client.map("m", map(row, range(40))))
     put(model, 2, trait)
     assert (served(idle), served(busy), served(idle)) == (2, 1, 1)
     assert start(shutil.copytree(model, tmp_path / "copy")).lineup.serve == 1

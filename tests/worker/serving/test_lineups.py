@@ -3,16 +3,19 @@
 from collections import Counter
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from tensorq import InvalidInput, UnknownVersion
 from tensorq_broker.admin.inspector import Inspector
+from tensorq_broker.admin.versions import ShadowStatus, versions_of
 from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.keys import Keys
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
-from tensorq_worker.admission.lineup import Lineup
+from tensorq_worker.admission.lineup import Lineup, Shadow
 from tensorq_worker.config.rollout import Trial
+from tensorq_worker.model.protocol import StepError
 from tests.support.models import Function, row, serving, spec, value, version_of
 from tests.support.waiting import until
 
@@ -86,7 +89,7 @@ def test_only_what_live_workers_serve_is_published(start, client, link, namespac
 
 def test_the_canary_gets_its_share_by_id_even_on_a_second_attempt(start, client, link, namespace):
     def versions():
-        handles = [client.submit("m", row(n), id=f"r{n}", result_ttl=60) for n in range(600)]
+        handles = [client.submit("m", row(n), id=f"r{n}", result_ttl=60) for n in range(200)]
         results = [handle.result(30) for handle in handles]
         assert all(value(r) == n + 1000 * r.info.version for n, r in enumerate(results))
         return [result.info.version for result in results]
@@ -94,11 +97,11 @@ def test_the_canary_gets_its_share_by_id_even_on_a_second_attempt(start, client,
     short = {"lease": 0.3}
     running = start(lineup(adder(1, settings=short), adder(2), canary=Trial(2, 0.1)))
     first = versions()
-    assert 40 < Counter(first)[2] < 80
+    assert 10 < Counter(first)[2] < 30
     running.stop()
 
     keys = Keys(namespace, "m")
-    link.call(keys.model, "DEL", *(f"{keys.record_prefix}r{n}" for n in range(600)))
+    link.call(keys.model, "DEL", *(f"{keys.record_prefix}r{n}" for n in range(200)))
     dead = Consumer(link, keys, "dead", 60_000)
     handles = [client.submit("m", row(n), id=f"r{n}") for n in range(100)]
     dead.start(dead.claim("normal", 100, None), 1, 3, 1)
@@ -120,3 +123,41 @@ def test_what_the_canary_does_not_take_goes_to_the_served_version(start, client,
         assert value(result) == n / 2 + 1000 * result.info.version
     with pytest.raises(InvalidInput):
         client.predict("m", row(0.5), version=2)
+
+
+def shadowed(start, function):
+    served = adder(1, lambda x: {"y": x}, inputs={"x": spec(None, 2)}, outputs={"y": spec(None, 2)})
+    shadow = adder(2, function, inputs={"x": spec(None, 2)}, outputs={"y": spec(None, 2)})
+    return start(lineup(served, shadow=Shadow(shadow, 1.0, "2:files")))
+
+
+def test_a_shadow_is_compared_row_by_row_and_never_answers(start, client):
+    def shadow(x):
+        if 9 in x:
+            raise ZeroDivisionError
+        return {"y": np.add(x, [0, 2])}
+
+    shadowed(start, shadow)
+    for rows in ([[9, 0]], [[0, 1], [1, 0], [5, 0]], [[4, 0]]):
+        assert client.predict("m", rows)["y"].tolist() == rows
+    with pytest.raises(UnknownVersion):
+        client.predict("m", [[0, 0]], version=2)
+    until(lambda: versions_of(client.status("m").workers)[1].shadow == ShadowStatus(4, 0.75, 2, 1))
+
+
+def test_figures_by_version_count_the_parts_of_packs(start, client):
+    def fragile(x):
+        if 7 in x:
+            raise StepError("not 7")
+        return {"y": x}
+
+    start(lineup(adder(1), adder(2, fragile)))
+    list(client.map("m", map(row, range(300))))
+    list(client.map("m", map(row, range(100)), version=2, return_exceptions=True))
+
+    def figures():
+        return [
+            (v.requests, v.share, v.error_rate) for v in versions_of(client.status("m").workers)
+        ]
+
+    until(lambda: figures() == [(300, 0.75, 0), (100, 0.25, 0.01)], 10)

@@ -46,7 +46,7 @@ class ServedSignature:
             most_bytes=settings.max_waiting_bytes,
             on_change=partial(_announce, model_name, version, name),
         )
-        self.sample = Sample()
+        self.sample = Sample(settings.check_versions and not self.writes_state)
         self.known_good: Tensors | None = None  # An input that has worked.
         self.refusal: str | None = None  # The model's error, if it accepted no made-up input.
 

@@ -156,7 +156,9 @@ class Runner:
             served.model_name, served.version, (r.bundle for r in requests), rows, began, ended
         )
         if not has_raised:
-            self._learn_from(first, ended)
+            self._learn_from(first)
+            if ended >= served.sample.next_at:
+                served.sample.add([request.bundle for request in requests], ended)
             if onlooker := self.onlooker:
                 onlooker(requests, merged, outputs)
         return results
@@ -170,11 +172,9 @@ class Runner:
             outcomes = outcomes_of(alike, outputs)
             self._attempts.settle(outcomes, attempt._replace(batch_rows=result.rows))
 
-    def _learn_from(self, request: Checked, now: float) -> None:
+    def _learn_from(self, request: Checked) -> None:
         """Keep an input that works, and show it to the probe if merging is still undecided."""
         served = request.served
-        if now >= served.sample.next_at:
-            served.sample.add(request.bundle.slice(0, 1), now)
         if served.known_good is None:
             served.known_good = _first_inputs(request)
         if not served.merging.verdict.is_final and request.form.shapes is not None:

@@ -1,5 +1,6 @@
 """Comparing a new version with the one before it, before the new one takes traffic."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,16 +14,17 @@ from tensorq_broker.wire import codec
 from tensorq_broker.wire.signatures import choose
 from tensorq_broker.wire.tensors import Tensor, Tensors, values_of
 
-from ..admission.fitting import Fitter, Form
+from ..admission.fitting import Form
 from ..admission.served import ServedSignature, Version
 from ..model.protocol import StepError
-from ..model.rows import cut
+from ..model.rows import cut, join
 from . import synthetic
 
 _MADE_UP_ROWS = 8
+_MAX_SECONDS = 10  # For one signature. A slow model is checked on fewer requests.
 
-# One request's inputs, as a signature's fitter would take them.
-_Request = Callable[[Fitter], tuple[Tensors, Form]]
+# One request's inputs, as a signature would take them.
+_Request = Callable[[ServedSignature], tuple[Tensors, Form]]
 
 
 def find_fault(present: Version, new: Version) -> Fault | None:
@@ -71,8 +73,11 @@ def _faults(present: Version, old: ServedSignature, version: Version) -> Iterato
 
 def _answered(version: Version, served: ServedSignature) -> Iterator[tuple[_Request, Tensors]]:
     """Recent real requests, or else warm-up inputs; each with what `served` gives for it."""
-    requests: list[_Request] = [partial(_fit, one) for one in served.sample.requests()]
+    requests: list[_Request] = [partial(_fit, one) for one in served.sample.newest_first()]
+    deadline = time.monotonic() + _MAX_SECONDS
     for request in requests or _warm_up_requests(version, served):
+        if time.monotonic() > deadline:
+            return
         with suppress(Malformed, StepError):
             yield request, _run(served, request, version.settings.max_batch_size)
 
@@ -85,18 +90,25 @@ def _warm_up_requests(version: Version, served: ServedSignature) -> list[_Reques
     ]
     made_up = synthetic.guesses(served.signature, _MADE_UP_ROWS)
     known = [served.known_good] if served.known_good else made_up
-    return [partial(Fitter.fit, given=inputs) for inputs in own or known]
+    return [partial(_fit_tensors, inputs) for inputs in own or known]
 
 
-def _fit(one: Bundle, fitter: Fitter) -> tuple[Tensors, Form]:
-    (encoded,) = one.inputs
-    if one.options.parts:  # Its first part stands for it.
-        return fitter.fit({n: np.asarray(t)[0, ...] for n, t in codec.decode(encoded).items()})
-    return fitter.fit_json(encoded) if one.is_json else fitter.fit_payload(encoded)
+def _fit_tensors(inputs: Tensors, served: ServedSignature) -> tuple[Tensors, Form]:
+    return served.fitter.fit(inputs)
+
+
+def _fit(one: Bundle, served: ServedSignature) -> tuple[Tensors, Form]:
+    (encoded,), fitter = one.inputs, served.fitter
+    if not one.options.parts:
+        return fitter.fit_json(encoded) if one.is_json else fitter.fit_payload(encoded)
+    stacks = {name: np.asarray(stack) for name, stack in codec.decode(encoded).items()}
+    places = range(one.options.parts if served.merging.verdict.merges else 1)
+    parts = [fitter.fit({name: s[place, ...] for name, s in stacks.items()})[0] for place in places]
+    return fitter.fit(join(parts))
 
 
 def _run(served: ServedSignature, request: _Request, most_rows: int) -> Tensors:
-    inputs, form = request(served.fitter)
+    inputs, form = request(served)
     if form.shapes is not None and form.rows > most_rows and served.merging.verdict.merges:
         inputs = cut(inputs, 0, most_rows)
     if served.padding.fills:
