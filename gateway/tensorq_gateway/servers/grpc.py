@@ -9,6 +9,7 @@ import grpc
 
 from ..apis.routes import Method
 from ..calls.admission import Admission, Call
+from ..calls.tracing import span_starter
 from ..codecs import protos
 from ..errors import BadRequest, TooSlow
 from .failures import explain
@@ -33,6 +34,7 @@ class GrpcServer:
     def __init__(self, admission: Admission, methods: Iterable[Method]) -> None:
         self._admission = admission
         self._settings = settings = admission.settings
+        self._span = span_starter()
         options = {
             "grpc.max_receive_message_length": min(settings.max_request_bytes, _MAX_OPTION),
             "grpc.max_allowed_incoming_connections": settings.max_connections,
@@ -68,8 +70,8 @@ class GrpcServer:
             call = self._admission.call("grpc")
             if method.is_health:
                 return await method.answer(call, None)
-            with call:
-                metadata = dict(context.invocation_metadata() or ())
+            metadata = dict(context.invocation_metadata() or ())
+            with call, self._span(method.name, metadata):
                 call.admit(metadata.get("authorization", ""))
                 request = protos.parse(request_class, await _read(context, call))
                 if (remaining := context.time_remaining()) is not None:

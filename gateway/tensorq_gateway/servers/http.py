@@ -13,6 +13,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from ..apis.routes import JSON, Reply, Request, Route
 from ..calls.admission import Admission, Call
+from ..calls.tracing import span_starter
 from ..codecs import bodies, json_values
 from ..errors import BadRequest, NotFound, TooSlow, Unauthorized, quoted
 from .failures import explain
@@ -37,6 +38,7 @@ class HttpServer:
         self._settings = admission.settings
         self._routes = [(re.compile(route.pattern).fullmatch, route) for route in routes]
         self._find = lru_cache(_CACHED_PATHS)(self._match)
+        self._span = span_starter()
         self._is_draining = False
         self._connections = _Connections(
             self._settings.max_connections,
@@ -84,7 +86,7 @@ class HttpServer:
         call, headers = self._admission.call("http"), request.headers
         if route and route.is_health:
             return await route.answer(Request(call, path, "", headers, b""))
-        with call:
+        with call, self._span(request.method, headers):
             call.admit(headers.get("Authorization", ""))
             if route is None:
                 # TensorFlow Serving has 400 for this.
