@@ -15,6 +15,10 @@ class BadRequest(Refusal):
     status = 400
 
 
+class UnknownLabel(BadRequest):
+    """TensorFlow Serving has 400 for this, and 404 for an unknown number."""
+
+
 class Unauthorized(Refusal):
     status = 401
 

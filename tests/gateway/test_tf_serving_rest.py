@@ -181,3 +181,21 @@ def test_tf_servings_own_examples(model, gateway, serve_path):
     assert answer(
         gateway, "/v1/models/m:classify", signature_name="classify_x_to_y", **options
     ) == {"results": [[["", 2.5]], [["", 3.0]], [["", 42.0]]]}
+
+
+def test_a_ragged_input_as_the_parts_that_tensorflow_exports(gateway, export, serve_path, tf):
+    rows = tf.RaggedTensorSpec([None, None], tf.int32)
+    serve_path(export(lambda seq: {"sum": tf.reduce_sum(seq, 1)}, rows), warm_up=False)
+    parts = {"seq": [1, 2, 4], "seq_1": [0, 2, 2, 3]}
+    assert answer(gateway, inputs=parts) == {"outputs": [3, 0, 4]}
+    assert answer(gateway, instances=[[1, 2], [], [4]]) == {"predictions": [3, 0, 4]}
+
+
+def test_a_sparse_output_needs_columns(gateway, export, serve_path, tf):
+    path = export(lambda x: {"y": tf.sparse.from_dense(x)}, tf.TensorSpec([None, 2], tf.string))
+    serve_path(path, warm_up=False, batching="off")
+    assert answer(gateway, inputs=[["", "a"]]) == {
+        "outputs": {"indices": [[0, 1]], "values": ["a"], "shape": [1, 2]}
+    }
+    response = gateway.http.post(PREDICT, json={"instances": [["", "a"]]})
+    assert "is sparse" in refusal(response)[1]

@@ -1,7 +1,7 @@
 """The Open Inference Protocol, over HTTP and gRPC. Its health routes are in `operations`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from tensorq import Result, UnknownModel, UnknownVersion
@@ -11,6 +11,7 @@ from ..calls.models import Models, Target, choose, live_versions
 from ..codecs.arrays import Tensors
 from ..codecs.open_inference import infer_json, infer_protos, metadata
 from ..codecs.open_inference.infer import Options
+from ..errors import UnknownLabel
 from .routes import Method, Reply, Request, Route, reply
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
@@ -83,7 +84,7 @@ class Grpc:
         target = _target(request.name, request.version)
         try:
             return {"ready": await _has_worker(self._models, call, target)}
-        except (UnknownModel, UnknownVersion):
+        except (UnknownModel, UnknownVersion, UnknownLabel):
             return {"ready": False}
 
     async def _config(self, call: Call, request: Any) -> Mapping[str, Any]:
@@ -106,17 +107,15 @@ def _target(model: str, version: str | None) -> Target:
     return Target(model, int(version) if version and _is_number(version) else version or None)
 
 
-async def _infer(
+def _infer(
     models: Models, call: Call, target: Target, inputs: Tensors, options: Options
-) -> Result:
-    await models.signatures(call, target)
+) -> Awaitable[Result]:
     call.timeout = options.timeout or call.timeout
-    return await models.predict(call, target, inputs, options.signature, options.outputs)
+    return models.predict(call, target, inputs, options.signature, options.outputs)
 
 
 async def _has_worker(models: Models, call: Call, target: Target) -> bool:
-    status = await models.status(call, target)
-    return bool(status.workers if target.version is None else live_versions(status, target.version))
+    return bool(live_versions(await models.status(call, target), target.version))
 
 
 async def _metadata(models: Models, call: Call, target: Target) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from google.protobuf import json_format
 from tensorq import TensorSpec
 
 from ..calls.admission import Call
-from ..calls.models import Models, Target, all_of, choose, live_versions
+from ..calls.models import Models, Target, all_of, answering_version, choose, live_versions
 from ..codecs import json_values, protos
 from ..codecs.arrays import Array, Tensors
 from ..codecs.tf_serving import examples, metadata, predict_json, shapes, tensor_protos
@@ -191,7 +191,7 @@ async def _score(
 async def _describe(
     models: Models, call: Call, target: Target
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    version = max(live_versions(await models.status(call, target), target.version), default=0)
+    version = answering_version(await models.status(call, target), target.version)
     signatures = await models.signatures(call, target)
     return _model_spec(target, version, ""), metadata.signature_defs(signatures)
 

@@ -10,7 +10,7 @@ import tensorq
 from tensorq import AsyncClient, AsyncHandle, Result, Signature, Status
 
 from ..codecs.arrays import Tensors
-from ..errors import BadRequest, quoted
+from ..errors import BadRequest, UnknownLabel, quoted
 from .admission import Call
 
 T = TypeVar("T")
@@ -57,6 +57,7 @@ class Models:
         outputs: Sequence[str] = (),
     ) -> Result:
         """Cancelling this cancels the request. If the gateway dies instead, it expires."""
+        _, chosen = choose(await self.signatures(call, target), signature)
         timeout = min(call.timeout, _MAX_TIMEOUT_SECONDS)
         try:
             return await self._client.predict(
@@ -67,7 +68,7 @@ class Models:
                 signature=signature,
                 outputs=outputs or None,
                 version=target.version,
-                as_rows=True,
+                as_rows=_lacks_axes(inputs, chosen),
             )
         except tensorq.UnknownVersion as error:
             raise _for_version(error, target.version) from None
@@ -127,8 +128,18 @@ def choose(signatures: dict[str, Signature], wanted: str | None) -> tuple[str, S
 
 def live_versions(status: Status, version: int | str | None) -> list[int]:
     """The versions that live workers have loaded, or the one of them that `version` names."""
-    loaded = {worker.version for worker in status.workers}
-    return sorted(loaded if version is None else loaded & {version})
+    found: set[int] = set()
+    for worker in status.workers:
+        named = worker.labels.get(version) if isinstance(version, str) else version
+        found.update(n for n in worker.versions if version is None or n == named)
+    return sorted(found)
+
+
+def answering_version(status: Status, version: int | str | None) -> int:
+    """The one that a request for `version` would reach; 0 while no worker is live."""
+    if version is None:
+        return max((worker.version for worker in status.workers), default=0)
+    return max(live_versions(status, version), default=0)
 
 
 async def in_time(question: Awaitable[T]) -> T:
@@ -149,9 +160,16 @@ async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
 
 
+def _lacks_axes(inputs: Tensors, signature: Signature) -> bool:
+    """Only then could a worker take them for one row, and `as_rows` is worth what it costs."""
+    for name, spec in signature.inputs.items():
+        if spec.shape and name in inputs and len(inputs[name].shape) < len(spec.shape):
+            return True
+    return False
+
+
 def _for_version(error: Exception, version: int | str | None) -> Exception:
-    """TensorFlow Serving has 404 for an unknown number, and 400 for an unknown label."""
-    return BadRequest(str(error)) if isinstance(version, str) else error
+    return UnknownLabel(str(error)) if isinstance(version, str) else error
 
 
 def _rounded_up(seconds: float) -> float:

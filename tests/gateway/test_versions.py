@@ -1,0 +1,63 @@
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+
+from tensorq_gateway.codecs import protos
+from tests.support.models import row, serving, spec
+from tests.worker.serving.test_lineups import adder, lineup
+
+from .support import triton_inputs
+
+
+@pytest.fixture(autouse=True)
+def two_versions(server, namespace):
+    """Version N adds 1000 N. Version 1 is served, and 2 is kept under the label `next`."""
+    versions = lineup(
+        adder(1), adder(2, inputs={"x": spec(None, 1, dtype="int32")}), labels={"next": 2}
+    )
+    with serving(server.url, namespace, versions):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("path", "number", "listed", "dtype"),
+    [
+        ("", 1, ["2", "1"], "DT_FLOAT"),
+        ("/versions/1", 1, ["1"], "DT_FLOAT"),
+        ("/versions/002", 2, ["2"], "DT_INT32"),
+        ("/labels/next", 2, ["2"], "DT_INT32"),
+    ],
+)
+def test_tf_servings_routes(path, number, listed, dtype, gateway):
+    http, model, body = gateway.http, f"/v1/models/m{path}", {"instances": [[5]]}
+    right = [[5 + 1000 * number]]
+    assert http.post(f"{model}:predict", json=body).json() == {"predictions": right}
+    assert [each["version"] for each in http.get(model).json()["model_version_status"]] == listed
+    metadata = http.get(f"{model}/metadata").json()
+    assert metadata["model_spec"]["version"] == str(number)
+    signature = metadata["metadata"]["signature_def"]["signature_def"]["serving_default"]
+    assert signature["inputs"]["x"]["dtype"] == dtype
+    durable = http.post(f"{model}/requests", json=body).headers["Location"]
+    assert http.get(f"{durable}?wait=60").json()["outputs"] == {"y": right}
+
+
+@pytest.mark.parametrize(
+    ("choice", "number"), [({}, 1), ({"version": {"value": 2}}, 2), ({"version_label": "next"}, 2)]
+)
+def test_the_model_spec_says_which_version_answered(choice, number, gateway):
+    method = "tensorflow.serving.PredictionService/Predict"
+    request, response = protos.classes_of(method)
+    x = protos.message("tensorflow.serving.TensorProto")(dtype="DT_INT32", int_val=[5])
+    given = request(model_spec={"name": "m", **choice}, inputs={"x": x.SerializeToString()})
+    reply = gateway.channel.unary_unary(f"/{method}")(given.SerializeToString())
+    assert response.FromString(reply).model_spec.version.value == number
+
+
+@pytest.mark.parametrize("module", [tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
+def test_tritons_clients(module, gateway):
+    triton, inputs = gateway.triton(module), triton_inputs(module, x=row(5))
+    names = ("", "1", "2", "next")
+    answers = [triton.infer("m", inputs, name).as_numpy("y").item() for name in names]
+    assert answers == [1005, 1005, 2005, 2005]
+    assert [triton.is_model_ready("m", name) for name in (*names, "3", "old")] == [1, 1, 1, 1, 0, 0]
+    assert gateway.http.get("/v2/models/m").json()["versions"] == ["1", "2"]
