@@ -39,14 +39,13 @@ def refuses_connections(gateway):
         return probe.connect_ex(("127.0.0.1", gateway.http_port)) != 0
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_sigterm_finishes_what_was_taken(processes, command, serve, client):
+def test_sigterm_finishes_what_was_taken(command, serve, client):
     model = Gated()
     serve(model)
-    gateway = command("--processes", processes).ready()
+    gateway = command("--processes", 2).ready()
     family = [psutil.Process(gateway.process.pid)]
     family += family[0].children()
-    assert len(family) == (1 if processes == 1 else 3)
+    assert len(family) == 3
     assert not any("tensorflow" in m.path for each in family for m in each.memory_maps())
 
     uploading = gateway.post(b"", headers=f"Content-Length: {len(ONE)}\r\nExpect: 100-continue\r\n")

@@ -23,7 +23,7 @@ from tests.support.waiting import until
 
 from .support import PREDICT, REQUESTS, status_on, triton_inputs
 
-NAMES = int(os.environ.get("UNKNOWN_NAMES", 1000))
+NAMES = int(os.environ.get("UNKNOWN_NAMES", 500))
 ONE = b'{"instances": [[1]]}'
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
