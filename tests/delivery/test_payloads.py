@@ -191,3 +191,16 @@ def test_a_cluster_spreads_them_and_a_node_that_is_down_only_delays_its_own():
         away.start()
         assert [handle.result(60)["y"][0] for handle in handles] == [*range(1, 120, 2)]
         until(lambda: not any(node.redis.keys("tq:payload/*") for node in cluster.nodes))
+
+
+def test_a_map_gets_through_a_redis_that_holds_only_a_few_of_its_inputs():
+    model = Function(lambda x: {"y": x[:, :1]}, **WIDE)
+    with (
+        servers.Server() as server,
+        serving(server.url, "tq", version_of(model, batching="on", warm_up=False)),
+        tensorq.Client(server.url) as client,
+    ):
+        client.predict("m", [0])
+        server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 1_500_000)
+        results = client.map("m", [large(n) for n in range(60)], timeout=30)
+        assert [result["y"].item() for result in results] == [*range(60)]

@@ -63,10 +63,7 @@ class Producer:
         With `as_payloads`, large inputs are written beside the queue. Each payload expires unless
         an entry comes to name it, so a client that dies half-way leaves nothing for good.
         """
-        try:
-            sent = [self._beside_queue(each) for each in requests] if as_payloads else requests
-        except MemoryFull:
-            return [MEMORY_FULL] * len(requests)
+        sent = list(map(self._beside_queue, requests)) if as_payloads else requests
         arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix), len(requests)]
         records = self._keys.records([request.id for request in requests])
         keys: list[Argument] = [*self._streams, records]
@@ -79,7 +76,11 @@ class Producer:
         replies: list[str] = reply.split(",")
         if not as_payloads and "/" not in reply:
             return replies
-        return list(map(self._secure, requests, sent, replies))
+        replies = list(map(self._secure, requests, sent, replies))
+        if as_payloads and MEMORY_FULL in replies:
+            # The payloads themselves may be what filled Redis, and they would do so at every try.
+            return self.submit(requests, max_backlog)
+        return replies
 
     def look(self, ids: list[str], check_entries: Sequence[bool] = ()) -> list[Record | None]:
         """Read records, without large outputs. Where asked, one that has lost its entry is gone."""
@@ -155,7 +156,10 @@ class Producer:
     def _beside_queue(self, request: Submission) -> Submission:
         if len(request.inputs) < payloads.MIN_BYTES or request.terms.is_plain:
             return request
-        name = self.payloads.write(request.inputs, _UNNAMED_PAYLOAD_MS)
+        try:
+            name = self.payloads.write(request.inputs, _UNNAMED_PAYLOAD_MS)
+        except MemoryFull:
+            return request
         return _Naming(request.id, b"", request.terms.varied(payload=name))
 
     def _secure(self, request: Submission, sent: Submission, reply: str) -> str:
