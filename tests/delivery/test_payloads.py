@@ -201,6 +201,6 @@ def test_a_map_gets_through_a_redis_that_holds_only_a_few_of_its_inputs():
         tensorq.Client(server.url) as client,
     ):
         client.predict("m", [0])
-        server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 1_500_000)
+        server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 3_000_000)
         results = client.map("m", [large(n) for n in range(60)], timeout=30)
         assert [result["y"].item() for result in results] == [*range(60)]

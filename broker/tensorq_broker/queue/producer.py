@@ -1,6 +1,6 @@
 """A client's side of one model's queue. Every call is safe to repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,6 +20,8 @@ from .records import DEFAULT_RESULT_TTL_MS, SETTLED, Record, parse_record
 from .terms import Terms
 
 _LOOK_AT_ONCE = 512
+# A script blocks Redis while it runs, and its arguments count toward maxmemory.
+_SCRIPT_BYTES = 2**20
 _UNNAMED_PAYLOAD_MS = 60_000
 # What `submit` returns in place of an entry id.
 BACKLOG_FULL, NOTICES_FULL, MEMORY_FULL, ID_TAKEN = "backlog", "notices", "memory", "taken"
@@ -64,16 +66,8 @@ class Producer:
         an entry comes to name it, so a client that dies half-way leaves nothing for good.
         """
         sent = list(map(self._beside_queue, requests)) if as_payloads else requests
-        arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix), len(requests)]
-        records = self._keys.records([request.id for request in requests])
-        keys: list[Argument] = [*self._streams, records]
-        for terms, run in groupby(sent, attrgetter("terms")):
-            inputs = [request.inputs for request in run]
-            arguments += (terms.encoded, len(inputs), inputs)
-            if terms.options.notify:
-                keys.append(self._keys.completions(terms.options.notify))
-        reply = self._link.run(scripts.SUBMIT, keys, arguments).decode()
-        replies: list[str] = reply.split(",")
+        reply = ",".join([self._add(some, max_backlog) for some in _in_scripts(sent)])
+        replies = reply.split(",")
         if not as_payloads and "/" not in reply:
             return replies
         replies = list(map(self._secure, requests, sent, replies))
@@ -153,6 +147,17 @@ class Producer:
                 self.payloads.sweep()
         return list(replies)
 
+    def _add(self, requests: Sequence[Submission], max_backlog: int) -> str:
+        arguments: list[Argument] = [max_backlog, len(self._keys.record_prefix), len(requests)]
+        records = self._keys.records([request.id for request in requests])
+        keys: list[Argument] = [*self._streams, records]
+        for terms, run in groupby(requests, attrgetter("terms")):
+            inputs = [request.inputs for request in run]
+            arguments += (terms.encoded, len(inputs), inputs)
+            if terms.options.notify:
+                keys.append(self._keys.completions(terms.options.notify))
+        return str(self._link.run(scripts.SUBMIT, keys, arguments).decode())
+
     def _beside_queue(self, request: Submission) -> Submission:
         if len(request.inputs) < payloads.MIN_BYTES or request.terms.is_plain:
             return request
@@ -179,3 +184,11 @@ class Producer:
         if record is None:  # A worker found the payload missing, and took the entry away.
             raise Unavailable(f"Redis lost the payload of {request_id}")
         return record.state not in SETTLED
+
+
+def _in_scripts(requests: Sequence[Submission]) -> Iterator[Sequence[Submission]]:
+    start = size = 0
+    for stop, request in enumerate(requests, 1):
+        if (size := size + len(request.inputs)) >= _SCRIPT_BYTES or stop == len(requests):
+            yield requests[start:stop]
+            start, size = stop, 0

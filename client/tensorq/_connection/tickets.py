@@ -25,7 +25,7 @@ from .calls import Call, Outcome, finish
 from .packing import Pack, Packer
 from .states import MOVES, Event, State
 
-# A script blocks Redis while it runs, so each round trip is kept small.
+# The most that the sender takes to Redis before it turns to other work.
 TRIP_REQUESTS, _TRIP_BYTES = 512, 2**23
 # How a worker of the first release refuses an entry that uses what came later.
 _TOO_NEW = re.compile(r"unknown field '(payload|accepts|attempts)'")
