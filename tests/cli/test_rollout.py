@@ -6,6 +6,7 @@ from tensorq_worker.config.rollout import Rollout
 from tensorq_worker.config.settings import SettingError
 from tensorq_worker.loading.sources import Source
 from tensorq_worker.model.protocol import LoadError
+from tensorq_worker.tuning.search import updated_config
 from tests.support.folders import put
 
 
@@ -89,3 +90,11 @@ def test_a_bad_change_is_refused_and_writes_nothing(rollout, tmp_path, flags, ca
 def test_one_version_is_no_place_for_the_table(rollout, tmp_path):
     with pytest.raises(LoadError, match="give the folder that it is in"):
         rollout("--serve 1", tmp_path / "1")
+
+
+def test_tune_writes_its_settings_above_the_table(rollout, tmp_path):
+    rollout("--serve 1")
+    source = Source(str(tmp_path))
+    chosen = {"max_batch_size": 8, "xla": True}
+    source.write_config_text(updated_config(source.read_config_text(), chosen))
+    assert (source.config(), source.rollout()) == (chosen, Rollout(1))

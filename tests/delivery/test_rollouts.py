@@ -182,6 +182,8 @@ def test_two_hundred_idle_models_take_few_threads_and_few_calls(tmp_path):
         before, began = calls(), time.monotonic()
         seen = client.status("m199").workers[0].seen_at
         until(lambda: time.sleep(0.5) or client.status("m199").workers[0].seen_at > seen)
-        assert (calls() - before) / (time.monotonic() - began) < 100
-        assert psutil.Process(worker.pid).num_threads() < 40
+        rate = (calls() - before) / (time.monotonic() - began)
+        threads = psutil.Process(worker.pid).num_threads()
+        print(f"{rate:.0f} calls a second, {threads} threads")
+        assert (rate < 100, threads < 40) == (True, True)
         assert value(client.predict("m7", row(1), timeout=30)) == 1001

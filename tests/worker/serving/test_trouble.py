@@ -84,3 +84,18 @@ def test_leases_are_renewed_while_all_other_connections_are_busy(serve, client, 
     assert handle.result(30).info.attempts == 1
     for thread in threads:
         thread.join()
+
+
+def test_models_that_keep_resting_and_waking_answer_each_request_once(
+    server, namespace, client, monkeypatch
+):
+    monkeypatch.setattr("tensorq_worker.serving.resting.REST_AFTER_SECONDS", 0.001)
+    versions = [version_of(Function(), f"m{number}", **QUICK) for number in range(5)]
+    with serving(server.url, namespace, *versions) as running:
+        for n in range(25):
+            result = client.predict(f"m{n % 5}", row(n), timeout=10)
+            assert (value(result), result.info.attempts) == (2 * n + 1, 1)
+        until(lambda: not any(service.is_active for service in running.worker.services))
+        until(lambda: [worker.state for worker in client.status("m0").workers] == ["resting"])
+        assert running.stop() == 0
+    assert not client.status("m0").workers

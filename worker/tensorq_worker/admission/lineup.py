@@ -82,6 +82,8 @@ class Lineup:
 
     def route(self, bundles: list[Bundle]) -> tuple[dict[Version, list[Bundle]], list[Bundle]]:
         """Returns each version's requests, and those that name a version which is not here."""
+        if not (self.canary or any(bundle.options.version for bundle in bundles)):
+            return {self.serving: bundles}, []
         routes: dict[Version, list[Bundle]] = defaultdict(list)
         strays: list[Bundle] = []
         serving = self.serving

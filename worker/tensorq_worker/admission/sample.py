@@ -7,7 +7,7 @@ from collections import deque
 from tensorq_broker.queue.bundles import Bundle
 
 _MAX_REQUESTS, _MAX_BYTES = 256, 4 * 2**20
-_SECONDS_A_REQUEST = 0.001  # Under heavy load, only some steps are sampled.
+_SECONDS_A_REQUEST = 0.01  # Under heavy load, only some steps are sampled.
 _BURST_SECONDS = _MAX_REQUESTS * _SECONDS_A_REQUEST
 
 

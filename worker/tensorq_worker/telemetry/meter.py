@@ -93,7 +93,9 @@ class Meter:
             self._unreported["started"] += started
             self._unreported["queued_ms"] += queued_ms
             if version in self.by_version:
-                self.by_version[version].add(started=started, queued_ms=queued_ms)
+                counts = self.by_version[version].counts
+                counts["started"] += started
+                counts["queued_ms"] += queued_ms
 
     def stepped(self, rows: int, began: float, ended: float, version: int) -> None:
         with self._lock:
