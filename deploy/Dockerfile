@@ -6,7 +6,7 @@ FROM python:3.11-slim
 
 ARG EXTRA=worker
 COPY . /src
-RUN pip install --no-cache-dir -c /src/constraints.txt "/src[${EXTRA},bulk]" s3fs \
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[${EXTRA},bulk,gateway]" s3fs \
     && useradd --create-home --uid 10001 tensorq
 
 # Some hosts, such as GKE's, mount the driver here and do not tell the linker.

@@ -65,6 +65,14 @@ def test_a_key_makes_a_retry_safe(http, serve, client):
     assert submit(http, 5, "no spaces").status_code == 400
 
 
+def test_a_request_can_announce_its_completion(http, serve, client):
+    serve()
+    id = http.post(REQUESTS, params={"notify": "orders"}, json={"inputs": [[4]]}).json()["id"]
+    handle = next(iter(client.completions("m", "orders")))
+    assert (handle.id, value(handle.result())) == (id, 9)
+    assert http.post(REQUESTS, params={"notify": "a b"}, json={"inputs": [[4]]}).status_code == 400
+
+
 def test_cancelling_works_until_the_start(http, unserved, serve):
     submit(http, 1, "early")
     for _ in range(2):

@@ -38,10 +38,10 @@ class Durable:
     async def _submit(self, request: Request) -> Reply:
         body = await read_body(self._models, request)
         key = request.headers.get("Idempotency-Key")
-        id = key and key.strip(
-            '"'
-        )  # The header's specification has quotes; most callers have none.
-        handle = await self._models.submit(target_of(request), body.inputs, body.signature, id)
+        # The header's specification has quotes; most callers have none.
+        id, notify = key and key.strip('"'), parse_qs(request.query).get("notify", [None])[-1]
+        target = target_of(request)
+        handle = await self._models.submit(target, body.inputs, body.signature, id, notify)
         location = {"Location": f"/v1/models/{handle.model}/requests/{handle.id}"}
         return Reply(json_values.dump({"id": handle.id}), 202, JSON | location)
 

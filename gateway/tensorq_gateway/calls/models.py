@@ -74,7 +74,12 @@ class Models:
             raise _for_version(error, target.version) from None
 
     async def submit(
-        self, target: Target, inputs: Tensors, signature: str | None, id: str | None
+        self,
+        target: Target,
+        inputs: Tensors,
+        signature: str | None,
+        id: str | None,
+        notify: str | None,
     ) -> AsyncHandle:
         return await self._client.submit(
             target.model,
@@ -84,6 +89,7 @@ class Models:
             signature=signature,
             version=target.version,
             as_rows=True,
+            notify=notify,
         )
 
     async def attach(self, call: Call, model: str, id: str) -> AsyncHandle:
