@@ -6,7 +6,7 @@ import platform
 
 import redis
 
-from . import bulk, gateway, large_model, overhead, peers, redis_load, servers
+from . import bulk, gateway, large_model, many_models, overhead, peers, redis_load, servers
 
 PARTS = {
     "peers": peers.compare,
@@ -23,6 +23,9 @@ PARTS = {
     "bulk": bulk.speed,
     "bulk-memory": bulk.memory,
     "bulk-live": bulk.live_wait,
+    "many-idle": many_models.idle_cost,
+    "many-fair": many_models.fairness,
+    "many-memory": many_models.memory,
     "tune": large_model.tuned,
 }
 

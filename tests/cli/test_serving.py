@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import tensorq
 from tensorq import Client
+from tensorq_cli.main import app
+from tensorq_worker.tuning import search
 from tests.support.processes import Process, environment
 from tests.support.processes import tensorq as command
 from tests.support.servers import ROOT, free_port
@@ -88,9 +91,14 @@ def test_dev_serves_and_takes_its_server_with_it(model, embedded):
     assert "cannot reach" in command("status", "--url", f"redis://127.0.0.1:{port}").stderr
 
 
-def test_tune_writes_its_choice_and_keeps_the_rest(model):
+def test_tune_writes_its_choice_and_keeps_the_rest(model, monkeypatch):
+    # A shorter search, since each trial starts TensorFlow.
+    monkeypatch.setattr(search, "_ENGINES", ({}, {"xla": True}))
+    monkeypatch.setattr(search, "_thread_counts", list)
+    monkeypatch.setattr(search, "_MAX_ROWS", 4)
+    monkeypatch.setattr(search, "_DUEL_ROUNDS", 1)
     (model / "tensorq.toml").write_text('# mine\nlease = "9s"\nmax_batch_size = 3\n')
-    report = json.loads(command("tune", model, "--write", "--json").stdout)
+    report = json.loads(CliRunner().invoke(app, ["tune", str(model), "--write", "--json"]).stdout)
     text = (model / "tensorq.toml").read_text()
     assert (tomllib.loads(text), text[:6]) == (report["chosen"] | {"lease": "9s"}, "# mine")
     assert {m["engine"]["xla"] for m in report["measures"]} == {False, True}

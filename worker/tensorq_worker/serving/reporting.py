@@ -13,18 +13,16 @@ RESTING_REPORT_SECONDS = 5.0
 def heartbeat_of(lineup: Lineup, meter: Meter, is_active: bool, step_at: int | None) -> Heartbeat:
     version, settings = lineup.serving, lineup.serving.settings
     lease = settings.lease if is_active else max(settings.lease, 3 * RESTING_REPORT_SECONDS)
-    unpacked = {
-        name
-        for each in lineup.versions.values()
-        for name, served in each.signatures.items()
-        if not takes_packs(served, settings)
-    }
+    # A request that names no version may meet the canary, so these hold for all that are loaded.
+    loaded = [served for each in lineup.versions.values() for served in each.signatures.values()]
+    unmerged = {served.name for served in loaded if not served.merging.verdict.merges}
+    unpacked = {served.name for served in loaded if not takes_packs(served, settings)}
     return Heartbeat(
         version=version.number,
         devices=list(version.model.devices),
         rows_per_replica=version.replicas.rows,
         max_batch_size=settings.max_batch_size,
-        merging=[name for name, each in version.signatures.items() if each.merging.verdict.merges],
+        merging=[name for name in version.signatures if name not in unmerged],
         features=FEATURES,
         packing=[name for name in version.signatures if name not in unpacked],
         lease_ms=round(lease * 1000),
