@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tomllib
@@ -136,3 +137,11 @@ def test_a_result_can_be_made_by_hand():
     assert result.info == tensorq.ResultInfo("", "", 0, 0, 0, 0, 0, 0)
     with pytest.raises(tensorq.InvalidInput, match="a dict of arrays"):
         tensorq.Result([1])
+
+
+def test_the_manuals_examples_pass(tensorq_serve):  # noqa: F811
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S)
+    exec("\n".join(blocks), tests := {})
+    tests["test_scoring"]()
+    tests["test_a_model_that_raises"](tensorq_serve)
+    tests["test_shapes"](tensorq_serve)
