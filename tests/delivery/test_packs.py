@@ -199,3 +199,11 @@ def test_a_part_that_kills_workers_dies_alone_within_its_attempts(fleet, client,
     assert [int(r["y"]) for r in results] == [h.answer(1000 + n) for n in range(20) if n != 7]
     assert (len(list(fleet.history.events("died"))), client.status("m").dead) == (3, 1)
     assert client.status("m").counters["failed"] == 1
+
+
+def test_a_bad_part_fails_alone_when_the_outputs_are_a_payload(serve, together, packs):
+    wide = Function(lambda x: {"y": x.repeat(5000, 1)}, outputs={"y": spec(None, 5000)})
+    running = serve(wide)
+    *results, bad = together([np.float64([n]) for n in (*range(8), 1e300)], first=np.zeros((8, 1)))
+    assert ([r["y"][0] for r in results], type(bad)) == ([*range(8)], tensorq.InvalidInput)
+    assert (packs, running.service.failure) == ([9], None)

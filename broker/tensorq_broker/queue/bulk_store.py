@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from ..transport.link import Link
 from ..transport.resp import Argument, as_dict
+from . import scripts
 from .keys import BulkKeys
-from .scripts import Script
 
 BulkState = Literal["running", "stopped", "done", "failed", "cancelled"]
 
@@ -15,9 +15,6 @@ PLAN_FORMATS = (1, 2)
 LEASE_SECONDS = 20
 _SILENCE_MS = 10_000  # A local job whose process says nothing for this long has stopped.
 _KEEP_SECONDS = 7 * 86_400
-
-_BEGIN, _END = Script("bulk_begin"), Script("bulk_end")
-_NOTE, _LEASE = Script("bulk_note"), Script("bulk_lease")
 
 
 class StoredJob(NamedTuple):
@@ -52,7 +49,7 @@ class BulkStore:
         fields += ("queued", 1) if is_queued else ()
         for chunk, failed in failed_rows.items():
             fields += (f"done:{chunk}", failed)
-        self._link.run(_BEGIN, [self._keys.job(job)], fields)
+        self._link.run(scripts.BULK_BEGIN, [self._keys.job(job)], fields)
         for each in PLAN_FORMATS:
             self._call("SADD" if each == plan_format else "SREM", _of(self._keys.jobs, each), job)
 
@@ -94,17 +91,19 @@ class BulkStore:
 
     def end(self, job: str, state: BulkState, message: str = "") -> None:
         """Does nothing if the job has ended already."""
-        self._link.run(_END, [self._keys.job(job)], [state, message, _KEEP_SECONDS])
+        self._link.run(scripts.BULK_END, [self._keys.job(job)], [state, message, _KEEP_SECONDS])
 
     def note_alive(self, job: str, retry: int) -> bool:
         """Returns whether the job is still running this retry."""
-        return bool(self._link.run(_NOTE, [self._keys.job(job)], [retry]))
+        return bool(self._link.run(scripts.BULK_NOTE, [self._keys.job(job)], [retry]))
 
     def note_done(self, job: str, retry: int, chunk: int, failed_rows: int) -> None:
-        self._link.run(_NOTE, [self._keys.job(job)], [retry, f"done:{chunk}", failed_rows])
+        self._link.run(
+            scripts.BULK_NOTE, [self._keys.job(job)], [retry, f"done:{chunk}", failed_rows]
+        )
 
     def note_trouble(self, job: str, retry: int, message: str) -> None:
-        self._link.run(_NOTE, [self._keys.job(job)], [retry, "message", message])
+        self._link.run(scripts.BULK_NOTE, [self._keys.job(job)], [retry, "message", message])
 
     def count_try(self, job: str, chunk: int, amount: int = 1) -> int:
         """Repeating it counts again, which at worst gives a chunk up one try early."""
@@ -112,10 +111,14 @@ class BulkStore:
 
     def lease(self, job: str, chunk: int, holder: str) -> bool:
         """Take or renew a chunk's lease. It only saves work: parts are safe to write twice."""
-        return bool(self._link.run(_LEASE, [self._keys.lease(job, chunk)], [holder, LEASE_SECONDS]))
+        return bool(
+            self._link.run(
+                scripts.BULK_LEASE, [self._keys.lease(job, chunk)], [holder, LEASE_SECONDS]
+            )
+        )
 
     def release(self, job: str, chunk: int, holder: str) -> None:
-        self._link.run(_LEASE, [self._keys.lease(job, chunk)], [holder, 0])
+        self._link.run(scripts.BULK_LEASE, [self._keys.lease(job, chunk)], [holder, 0])
 
     def is_leased(self, job: str, chunk: int) -> bool:
         return bool(self._call("EXISTS", self._keys.lease(job, chunk)))

@@ -33,7 +33,6 @@ _SUSPECT_DELIVERIES = 2
 # Redis serves nobody else during a script, and takes about 3 ms for each MB in one.
 MAX_SCRIPT_BYTES = 8 * 2**20
 
-_PASS_ON = scripts.Script("pass_on")
 
 Signatures = Mapping[str, signatures.Signature]
 
@@ -128,7 +127,7 @@ class Consumer:
 
     def pass_on(self, bundle: Bundle, worker: str) -> None:
         keys = [self.keys.streams[bundle.priority]]
-        self._run(_PASS_ON, keys, [self.name, worker, Names(bundle.entry_ids)])
+        self._run(scripts.PASS_ON, keys, [self.name, worker, Names(bundle.entry_ids)])
 
     def server_uptime(self) -> float:
         return float(server_facts(self._link, self.keys.model).get("uptime_in_seconds", "inf"))

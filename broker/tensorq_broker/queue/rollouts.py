@@ -9,10 +9,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..transport.link import Link
+from . import scripts
 from .keys import Keys
-from .scripts import Script
-
-_SHADOW_TURN = Script("shadow_turn")
 
 
 class Fault(NamedTuple):
@@ -75,4 +73,4 @@ class ShadowTurn:
 
     def _run(self, files: str) -> str:
         keys = [self._keys.streams["normal"], self._keys.workers, self._keys.model]
-        return str(self._link.run(_SHADOW_TURN, keys, [self._worker, files]).decode())
+        return str(self._link.run(scripts.SHADOW_TURN, keys, [self._worker, files]).decode())

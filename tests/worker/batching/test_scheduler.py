@@ -157,3 +157,11 @@ class TestTheEndOfTheHandoff:
         assert handoff.take() is None
         with pytest.raises(RuntimeError, match="after the end"):
             handoff.add([checked()], "normal", more_is_coming=False)
+
+
+def test_suspects_do_not_wait_for_what_is_still_to_be_fetched():
+    suspect = checked()
+    suspect.attempt = suspect.attempt._replace(number=2)
+    scheduler = holding(suspect)
+    scheduler.is_fetching["normal"] = True
+    assert scheduler.take(0).requests == [suspect]

@@ -169,13 +169,14 @@ class Scheduler:
 
     def _due_at(self, priority: Priority, key: Hashable) -> float:
         policy, group = self._policy, self._groups[priority][key]
-        if group.load >= policy.max_rows:
+        # Suspects wait for nothing: more may not be fetched until they have made room.
+        if group.load >= policy.max_rows or group.requests[0].attempt.number:
             return -math.inf
         if self._awaits_fetch(priority):
             return math.inf
         low = self._groups["low"].get(key) if priority == "normal" else None
         load = group.load + (low.load if low else 0)
-        if load >= policy.max_rows or group.requests[0].attempt.number:
+        if load >= policy.max_rows:
             return -math.inf
         arrival = group.requests[0].arrival
         if policy.timeout is not None:

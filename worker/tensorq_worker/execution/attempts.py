@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from tensorq_broker.errors import Unavailable
+from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Consumer, Refusal
 from tensorq_broker.queue.payloads import MIN_BYTES
@@ -63,7 +63,7 @@ class Attempts:
 
     def undo(self, requests: list[Checked]) -> None:
         """Let go of unfinished requests at a clean stop. Their start costs no attempt."""
-        with suppress(Unavailable):
+        with suppress(Unavailable, Refused):
             for one in singles_of([request for request in requests if request.attempt.number]):
                 self._consumer.undo_start(one.bundle, one.attempt.number)
         self._leases.release(request.bundle for request in requests)
@@ -76,15 +76,15 @@ class Attempts:
             if len(outcome.values[0]) > MAX_RESULT_BYTES:
                 sizes = f"{len(outcome.values[0]):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
                 outcome = Outcome.failure(outcome.bundle, "model_error", f"its result has {sizes}")
+            if outcome.part_failures or not outcome.kind.startswith("outputs"):
+                outcome = outcome.with_failures_listed(self._settings.keep_failed_inputs)
             is_large = outcome.kind == "outputs" and len(outcome.values[0]) >= MIN_BYTES
             if is_large and outcome.bundle.options.accepts == "payload":
                 outcome = self._beside_queue(outcome)
             # The script copies a lost request's inputs to the dead stream.
             moved = outcome.bundle.inputs if outcome.kind == "worker_lost" else outcome.values
             size = sum(map(len, moved))
-            if outcome.part_failures or not outcome.kind.startswith("outputs"):
-                outcome = outcome.with_failures_listed(self._settings.keep_failed_inputs)
-                size += sum([len(failed.kept) for failed in outcome.listed])
+            size += sum([len(failed.kept) for failed in outcome.listed])
             if call_size + size > MAX_SCRIPT_BYTES:
                 self._settle(call, attempt)
                 call, call_size = [], 0

@@ -19,7 +19,7 @@ class Leases:
         self._lock = threading.Lock()
         self._held: dict[Priority, set[str]] = {priority: set() for priority in PRIORITIES}
         self._renewed_at = time.monotonic()
-        self._may_reclaim_from = 0.0
+        self._may_reclaim_from = self._outage_felt_until = 0.0
 
     def hold(self, bundles: Iterable[Bundle]) -> list[Bundle]:
         """Renew their leases from now on. Returns those that were not held already."""
@@ -49,8 +49,13 @@ class Leases:
         now, lease = time.monotonic(), self._settings.lease
         if now - self._renewed_at > lease / 2:
             # What kept this worker from renewing may have kept the others too.
-            self._may_reclaim_from = now + lease
+            self._may_reclaim_from = self._outage_felt_until = now + lease
         self._renewed_at = now
+
+    def is_after_outage(self) -> bool:
+        """Whether live workers may look dead, since they have not yet reached Redis again."""
+        steady_until = self._renewed_at + self._settings.lease / 2
+        return not self._outage_felt_until <= time.monotonic() < steady_until
 
     def reclaim_terms(self) -> tuple[int, float]:
         """How long, in ms, an entry must be idle to be reclaimed; and the time to do it by."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 
-from tensorq_broker.errors import Unavailable
+from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.keys import PRIORITIES
 
@@ -171,7 +171,7 @@ class Service:
 
     def _leave(self) -> None:
         self._has_left = True
-        with suppress(Unavailable):
+        with suppress(Unavailable, Refused):
             if not isinstance(self.failure, TimeoutError):  # Else the shadow may be what hangs.
                 self.consumer.shadow_turn.give_back()
             with self._reporting:
@@ -189,7 +189,7 @@ class Service:
     def _hand_back(self, requests: list[Checked]) -> None:
         """Hand back `requests`, and every other entry that is owned but no longer held."""
         self._attempts.undo(requests)
-        with suppress(Unavailable):
+        with suppress(Unavailable, Refused):
             if self.is_connected and (count := self._leases.hand_back_unheld()):
                 log.info("handed_back", model=self.name, requests=count)
 

@@ -29,6 +29,8 @@ def pass_on(
             with suppress(Unavailable):
                 consumer.pass_on(bundle, random.choice(able))
             leases.release([bundle])
+        elif leases.is_after_outage():
+            leases.release([bundle])
         else:
             served = [*others.values(), Choices(list(lineup.versions), lineup.labels)]
             message = no_version(consumer.keys.name, name, served)

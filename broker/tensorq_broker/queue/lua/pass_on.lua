@@ -8,5 +8,8 @@ local entries = arguments(2, #ARGV - 2)
 
 allow_over_maxmemory(stream)
 for _, entry in ipairs(without(entries, not_owned(entries, stream, worker, '-', '+'))) do
-  call('XCLAIM', stream, GROUP, 'for:' .. other, '0', entry, 'RETRYCOUNT', '0', 'JUSTID')
+  -- Only this worker's delivery is taken back. Earlier ones are what makes an entry a suspect.
+  local deliveries = call('XPENDING', stream, GROUP, entry, entry, '1')[1][4]
+  local before = integer(math.max(0, deliveries - 1))
+  call('XCLAIM', stream, GROUP, 'for:' .. other, '0', entry, 'RETRYCOUNT', before, 'JUSTID')
 end
