@@ -20,6 +20,12 @@ SCENARIOS = [
     Scenario("deaths", DEATHS | {"drop_reply": 10, "restart_redis": 3}, 150_000),
     Scenario("survivors", {"stall": 4, "drop_reply": 20, "restart_redis": 4}, 80_000),
     Scenario("cluster", {"migrate_slot": 8, "kill": 2}, 40_000, server="cluster"),
+    Scenario(
+        "completions",
+        {"kill_reader": 8, "kill": 3, "stall": 1, "drop_reply": 8, "restart_redis": 2},
+        rate=1000,
+        must_occur=(),
+    ),
     Scenario("scaling", {"terminate": 12}, 30_000),
     Scenario(
         "tensorflow",
@@ -85,6 +91,9 @@ def play(scenario, seed):
     )
     print("  " + ", ".join(f"{name} {len(getattr(report, name))}" for name in FINDINGS))
     print(f"  started in packs {report.packed:,}, with payloads {report.payloads:,}")
+    if scenario.notifies:
+        print(f"  notices {report.notices:,}, extra {report.extra_notices}", end="")
+        print(f", undelivered {len(report.undelivered)}, taken over {report.taken_over}")
     print(f"  reruns {report.reruns}, starts undone {report.undone}", end="")
     print(f", reported unknown {report.unknown}", end="")
     print(f", slowest recovery from a kill {report.slowest_recovery:.2f} s (lease {LEASE} s)")

@@ -18,9 +18,13 @@ class Report:
     packed: int = 0  # Starts of requests that were parts of a pack.
     payloads: int = 0  # Starts of requests whose inputs were a payload.
     unknown: int = 0  # Handles that were told that Redis had lost their request.
+    notices: int = 0  # Requests that were owed one.
+    taken_over: int = 0  # Notices that were delivered after their reader had died.
+    extra_notices: int = 0  # Written, less those owed. With none undelivered, 0 means one each.
     slowest_recovery: float = 0.0  # From a kill to the settle of what the victim had started.
     lost: list = field(default_factory=list)
     settled_twice: list = field(default_factory=list)
+    undelivered: list = field(default_factory=list)
     crossed: list = field(default_factory=list)
     blamed: list = field(default_factory=list)
     unexplained_reruns: list = field(default_factory=list)
@@ -29,6 +33,7 @@ class Report:
         """Where Redis loses writes, requests may run and settle again, or be reported unknown."""
         names = ["lost", "crossed", "blamed"]
         names += [] if redis_lost_writes else ["settled_twice", "unexplained_reruns", "unknown"]
+        names += [] if redis_lost_writes else ["undelivered", "extra_notices"]
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
@@ -36,6 +41,7 @@ def check(events):
     guilty, outcomes, settled_at = {}, {}, {}
     starts, faults, settles, runs = defaultdict(list), defaultdict(list), Counter(), Counter()
     accepted, changed, undone, report = set(), set(), defaultdict(list), Report()
+    notices = {kind: set() for kind in ("notifying", "delivered", "dropped")}
     for event in events:
         kind, numbers = event["event"], event.get("numbers", ())
         if kind == "accepted":
@@ -61,10 +67,17 @@ def check(events):
         elif kind == "settled":
             settles.update(numbers)
             settled_at |= dict.fromkeys(numbers, event["at"])
+        elif kind in notices:
+            notices[kind].update(numbers)
+        elif kind == "notices":
+            report.extra_notices += event["written"]
         elif kind in ("died", "stalled"):
             faults[event["victim"]].append(event)
 
-    report.requests = len(accepted)
+    report.requests, report.notices = len(accepted), len(notices["notifying"])
+    report.extra_notices -= report.notices
+    report.undelivered = sorted(notices["notifying"] - notices["delivered"])
+    report.taken_over = len(notices["dropped"] & notices["delivered"])
     report.settled_twice = sorted(changed | {n for n, count in settles.items() if count > 1})
     for number in sorted(accepted):
         _judge_outcome(report, number, outcomes.get(number, [None])[0], guilty.get(number))

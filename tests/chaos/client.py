@@ -1,6 +1,6 @@
 """A client that sends numbered requests at a steady rate until SIGTERM, and notes what it gets.
 
-python -m tests.chaos.client map|submit URL HISTORY FIRST_NUMBER RATE MODEL ROWS WIDTH
+python -m tests.chaos.client map|submit|notify URL HISTORY FIRST_NUMBER RATE MODEL ROWS WIDTH
 """
 
 import asyncio
@@ -87,6 +87,22 @@ async def with_submit(url, history, paced, model, request):
             tasks.create_task(one_chunk(numbers))
 
 
+def with_notify(url, history, paced, model, request):
+    """Readers note the outcomes. In each chunk, one request raises and one may be cancelled."""
+    with tensorq.Client(url) as client:
+        for pause, numbers in paced:
+            time.sleep(pause)
+            items = [h.request(numbers[0], h.RAISES), *map(request, numbers[1:])]
+            handles = client.submit_many(
+                model, items, map(str, numbers), result_ttl=PATIENCE, notify=h.NOTIFY
+            )
+            if handles[-1].cancel():
+                history.add("accepted", numbers=numbers[-1:], deserves="Cancelled")
+            history.add("accepted", numbers=numbers[:1], deserves="ModelError")
+            history.add("accepted", numbers=numbers)
+            history.add("notifying", numbers=numbers)
+
+
 if __name__ == "__main__":
     style, url, folder, first, rate, model, rows, width = sys.argv[1:]
     stops = []
@@ -94,4 +110,7 @@ if __name__ == "__main__":
     paced = chunks(int(first), float(rate), 100 if float(rate) >= 100 else 1, stops)
     request = partial(h.shaped_request, rows=int(rows), width=int(width))
     arguments = (url, h.History(folder), paced, model, request)
-    with_map(*arguments) if style == "map" else asyncio.run(with_submit(*arguments))
+    if style == "submit":
+        asyncio.run(with_submit(*arguments))
+    else:
+        {"map": with_map, "notify": with_notify}[style](*arguments)

@@ -9,6 +9,9 @@ its parts.
     undone    numbers                  a worker that stopped cleanly took their start back
     ran       numbers                  the model gave answers for them
     settled   numbers                  the settle script said that it wrote them
+    notifying numbers                  each is owed one notice
+    delivered numbers                  a reader handled their notices; `dropped` if it died first
+    notices   written                  how many were ever added to the stream
     died      victim                   also `stalled`, with `until`
 """
 
@@ -23,6 +26,7 @@ import numpy as np
 # that no made-up warm-up input has them. A FINE row's third value is added to its answer.
 FINE, KILLS, RAISES, SLEEPS, HOLDS_GIL, BREAKS, KILLS_DECODING = range(0, -7, -1)
 FIRST_NUMBER = 1000
+NOTIFY = "chaos"
 
 
 def request(number, action=FINE, ms=0):

@@ -51,6 +51,11 @@ class Scenario:
     shape: tuple = (1, 3)  # A request's rows, and the int64 values in each.
 
     @property
+    def notifies(self):
+        """Then one more client submits with `notify`, and two readers share the completions."""
+        return "kill_reader" in self.faults
+
+    @property
     def redis_loses_writes(self):
         return self.server in ("volatile", "sentinel")
 
@@ -100,12 +105,14 @@ class Run(ExitStack):
             assert client.exit_code() == 0, client.log
         until(lambda: not any(self._client.status(m).backlog for m in self.scenario.models))
         self._check_payloads_are_gone()
+        if self.scenario.notifies:
+            self._count_notices()
         self._is_over.set()
         with self._replacing:
             for worker in self._workers:
                 assert worker.ready().stop() == 0, worker.log
         report = check(self._history.events())
-        for name in self.scenario.must_occur:
+        for name in (*self.scenario.must_occur, *["taken_over"] * self.scenario.notifies):
             assert getattr(report, name), f"the run shows nothing, since `{name}` is 0"
         return report
 
@@ -129,6 +136,13 @@ class Run(ExitStack):
             victim.signal(signal.SIGTERM)
             time.sleep(0.03)
         assert victim.exit_code() == 0, victim.log
+
+    def kill_reader(self):
+        victim = self._readers.pop(0)
+        until(lambda: "reading" in victim.log)
+        victim.signal(signal.SIGUSR1)
+        assert victim.exit_code() == -signal.SIGKILL, victim.log
+        self._readers.append(self._launch_reader())
 
     def poison(self):
         self._send_guilty(h.KILLS, "WorkerLost")
@@ -191,6 +205,13 @@ class Run(ExitStack):
             until(lambda: not lasting(), seconds=10)
         assert lasting() == []
 
+    def _count_notices(self):
+        key = f"tq:{{m}}:completions:{h.NOTIFY}"
+        (redis,) = (node.redis for node in self._nodes if node.redis.keys(key))
+        with suppress(TimeoutError):  # The checker names those that were not delivered.
+            until(lambda: not redis.xlen(key), seconds=30)
+        self._history.add("notices", written=redis.xinfo_stream(key)["entries-added"])
+
     def _send_guilty(self, action, deserved, ms=0):
         number = next(self._numbers)
         handle = self._client.submit("m", h.request(number, action, ms))
@@ -216,6 +237,7 @@ class Run(ExitStack):
         if "drop_reply" in scenario.faults:
             self._proxy = self.enter_context(Proxy(self._server.port))
             url = self._proxy.url
+        self._url = url
         self._fleet = self.enter_context(Fleet(self._folder, url, models=scenario.models))
         self._history = self._fleet.history
         if scenario.tensorflow:
@@ -226,6 +248,9 @@ class Run(ExitStack):
             worker.ready()
         self._client = self.enter_context(tensorq.Client(url))
         shares = [("map", 0.4), ("map", 0.3), ("submit", 0.3)]
+        if scenario.notifies:
+            shares.append(("notify", 0.1))
+            self._readers = [self._launch_reader() for _ in range(2)]
         self._clients = [
             self.enter_context(
                 Process.module(
@@ -250,6 +275,10 @@ class Run(ExitStack):
         return self._fleet.launch(
             *flags, *self.scenario.flags, **{"STEP_SECONDS": 0.012, **self.scenario.env}
         )
+
+    def _launch_reader(self):
+        reader = Process.module("tests.chaos.reader", self._url, self._folder, LEASE)
+        return self.enter_context(reader)
 
     def _replace_the_dead(self):
         while not self._is_over.wait(0.05):

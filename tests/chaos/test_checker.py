@@ -21,6 +21,7 @@ def seen(value, mark="a"):
 
 ACCEPTED, SETTLED = event("accepted", numbers=[7]), event("settled", at=6.0, numbers=[7])
 GOOD = [ACCEPTED, *attempt(1, 1.0), SETTLED, seen(answer(7))]
+OWED, DELIVERED = event("notifying", numbers=[7]), event("delivered", numbers=[7])
 TWICE = [*GOOD, *attempt(2, 5.0)]
 
 
@@ -36,6 +37,8 @@ TWICE = [*GOOD, *attempt(2, 5.0)]
         ([*GOOD, SETTLED], "settled_twice"),
         ([*GOOD, seen(answer(7), "b")], "settled_twice"),
         ([*GOOD, event("ran", numbers=[7])], "unexplained_reruns"),
+        ([*GOOD, OWED, event("notices", written=1), event("dropped", numbers=[7])], "undelivered"),
+        ([*GOOD, OWED, event("notices", written=2), DELIVERED], "extra_notices"),
         (TWICE, "unexplained_reruns"),
         ([*TWICE, event("died", at=2.0, victim=2)], "unexplained_reruns"),
         ([*TWICE, event("died", at=9.0, victim=1)], "unexplained_reruns"),
@@ -52,6 +55,7 @@ def test_a_bad_history_is_caught(history, finding):
     "history",
     [
         GOOD,
+        [*GOOD, OWED, event("notices", written=1), DELIVERED, DELIVERED],
         [*TWICE, event("died", at=2.0, victim=1)],
         [*TWICE, event("undone", at=2.0, numbers=[7])],
         [*TWICE, event("stalled", at=2.0, victim=1, until=8.0)],
