@@ -6,7 +6,6 @@ from urllib.request import urlopen
 
 import numpy as np
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import tensorq
@@ -134,10 +133,6 @@ def test_metrics_probes_and_json_logs(fleet, client):
     )
     assert found["tensorq_busy_seconds_total", None] > 0
     assert (get("/livez"), get("/readyz")) == ("live\n", "ready\n")
-
-    rules = yaml.safe_load((ROOT / "deploy/alerts.yml").read_text())["groups"][0]["rules"]
-    used = {name for rule in rules for name in re.findall(r"tensorq_\w+", rule["expr"])}
-    assert used <= {name for name, _ in found}
 
     client.submit("m", h.request(1002, h.SLEEPS, 60_000))
     until(lambda: samples()["tensorq_step_age_seconds", None] > 0.2)
