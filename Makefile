@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A redis-server that is already on PATH comes first.
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/servers/redis-server/bin
+# The tests start hundreds of processes, each of which would otherwise compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test mixed lint chaos bench setup released redis settings-page clean
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -10,39 +11,48 @@ import typer
 
 import tensorq
 from scripts.settings_page import page
-from tensorq._result import ResultInfo
+from tensorq_broker.admin.failures import Failures
 from tensorq_broker.admin.inspector import Inspector
 from tensorq_broker.admin.status import WorkerStatus
+from tensorq_broker.queue.keys import Keys
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
+from tensorq_broker.wire.codec import decode
 from tensorq_cli.main import app
+from tensorq_worker.config.rollout import parse_rollout
 from tensorq_worker.config.settings import parse_config
 from tests.support.models import value
 from tests.support.servers import ROOT
+from tests.support.waiting import until
 
 SAMPLES = Path(__file__).with_name("samples")
+
+
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
 
 def public_surface():
     """A line for each public name, with its parameters, and for each command, with its flags."""
     for name in tensorq.__all__:
         exported = getattr(tensorq, name)
+        if inspect.isfunction(exported):
+            yield f"{name}{parameters_of(exported)}"
+            continue
         bases = [base.__name__ for base in exported.__mro__[1:] if issubclass(base, Exception)]
         yield " < ".join([name, *bases])
         for field in getattr(exported, "__dataclass_fields__", ()):
             yield f"{name}.{field}"
-        is_built_by_users = name in ("Client", "AsyncClient", "Ragged")
+        is_built_by_users = name in ("Client", "AsyncClient", "Ragged", "Sparse", "Result")
         for member, found in inspect.getmembers(exported):
             is_public = not member.startswith("_") or (member == "__init__" and is_built_by_users)
             if is_public and isinstance(found, property):
                 yield f"{name}.{member}"
             elif is_public and inspect.isfunction(found) and found.__module__.startswith("tensorq"):
-                parameters = inspect.signature(found).parameters.values()
-                bare = inspect.Signature(
-                    [each.replace(annotation=each.empty) for each in parameters]
-                )
-                yield f"{name}.{member}{bare}"
-    for returned in (ResultInfo, WorkerStatus):
+                yield f"{name}.{member}{parameters_of(found)}"
+    yield f"testing.serve{parameters_of(tensorq.testing.serve)}"
+    for returned in (tensorq.ResultInfo, WorkerStatus):
         yield " ".join([returned.__name__, *returned.__dataclass_fields__])
     commands = [("tensorq", typer.main.get_command(app))]
     for path, command in commands:
@@ -61,7 +71,7 @@ def test_every_released_name_is_still_there_with_its_parameters_in_order():
         return any(all(word in rest for word in words(released)) for rest in remainders)
 
     surface = list(public_surface())
-    released = (SAMPLES / "public.txt").read_text().splitlines()
+    released = [line for at in SAMPLES.glob("public*.txt") for line in at.read_text().splitlines()]
     assert [line for line in released if not is_kept(line)] == []
 
 
@@ -97,6 +107,52 @@ def test_a_stored_sample_of_format_1_opens_whole(redis, key, client, serve, serv
     assert [value(result) for result in answers.values()] == [5, 7, 9, 11]
     assert answers["running"].info.attempts == 2
     assert client.submit("m", {"x": [[2.0]]}, id="queued").state() == "done"
+
+
+def test_a_stored_sample_of_the_optional_fields_and_keys_opens_whole(
+    redis, key, client, serve, server, namespace
+):
+    def binary(found):
+        return bytes.fromhex(found["hex"]) if list(found) == ["hex"] else found
+
+    stored = json.loads((SAMPLES / "format-1-additions.json").read_text(), object_hook=binary)
+    for name, entries in stored["streams"].items():
+        for entry_id, fields in entries.items():
+            redis.xadd(f"{namespace}:{name}", fields, id=entry_id)
+    for name, fields in stored["hashes"].items():
+        redis.hset(f"{namespace}:{name}", mapping=fields)
+        redis.expire(f"{namespace}:{name}", 600)
+    for name, data in stored["strings"].items():
+        redis.set(f"{namespace}:{name}", data)
+
+    assert client.status("m").workers[0].versions == [1]
+    with Link(parse_address(server.url)) as link:
+        failures = Failures(link, Keys(namespace, "m"))
+        assert [(each.id, each.error) for each in failures.recent()] == [
+            ("failed", "invalid_input")
+        ]
+        assert decode(failures.kept("failed")["inputs"])["x"].tolist() == [[1, 2]]
+    redis.expire(key("failures"), 600)
+
+    serve()
+    until(lambda: not redis.xlen(key("requests")))
+    assert [value(client.attach("m", name).result()) for name in ("payload", "pinned")] == [7, 9]
+    packed = decode(redis.hget(key("request:pack"), "outputs"))
+    assert packed["y"].tolist() == [[[3]], [[5]]]
+    noticed = [handle.id for handle in client.completions("m", "orders", idle_timeout=0)]
+    assert noticed == ["done", "failed", "pinned"]
+
+
+def test_a_stored_config_with_a_rollout_opens():
+    text = (SAMPLES / "tensorq-additions.toml").read_bytes()
+    assert parse_config(text, "sample") == {
+        "check_versions": False,
+        "idle_unload": 600,
+        "keep_failed_inputs": 500_000,
+    }
+    rollout = parse_rollout(tomllib.loads(text.decode())["rollout"], "sample")
+    assert (rollout.serve, rollout.canary.share, rollout.shadow.version) == (3, 0.1, 5)
+    assert (list(rollout.keep), rollout.labels) == ([2], {"stable": 3, "next": 4})
 
 
 def test_a_stored_config_opens():
