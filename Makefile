@@ -1,10 +1,10 @@
 PYTHON ?= python3
 RELEASED := 4c8c1ac
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # A redis-server that is already on PATH comes first.
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/servers/redis-server/bin
-# The tests start hundreds of processes, each of which would otherwise compile the source anew.
+# Modules are compiled when first imported, and not at install, since most never are. Keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test mixed lint chaos bench setup released redis settings-page clean
