@@ -112,7 +112,10 @@ def cluster(**options):
             node.redis.execute_command("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
         for node in nodes[1:]:
             node.redis.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
-        until(lambda: all(b"state:ok" in n.redis.execute_command("CLUSTER", "INFO") for n in nodes))
+        # Where full coverage is not required, a node is "ok" before it has heard of the others.
+        for sign in (b"slots_ok:16384", b"state:ok"):
+            for node in nodes:
+                until(lambda s=sign, n=node: s in n.redis.execute_command("CLUSTER", "INFO"))
         yield Cluster(nodes)
 
 
