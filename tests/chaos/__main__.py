@@ -99,7 +99,7 @@ def play(scenario, seed):
     print(f", slowest recovery from a kill {report.slowest_recovery:.2f} s (lease {LEASE} s)")
     for name in run.memory[0]:
         samples, count = [sample[name] / 2**20 for sample in run.memory], len(run.memory)
-        quarters = [samples[q * count // 4 : (q + 1) * count // 4] for q in range(4)]
+        quarters = [samples[q * count // 4 :][: max(1, count // 4)] for q in range(4)]
         print(f"  {name} MiB, by quarter:", *(f"{statistics.median(q):.0f}" for q in quarters))
     print(f"  FAILED: {str(problems)[:1000]}" if problems else "  ok", flush=True)
     return not problems
