@@ -25,7 +25,7 @@ class Inference(Worker):
         if WORKLOAD.shape:
             rows = np.frombuffer(b"".join(data), np.float32).reshape(len(data), *WORKLOAD.shape)
         else:
-            rows = np.array(data, object)
+            rows = np.array(list(map(bytes, data)), object)  # NumPy would split a bytearray.
         return [row.tobytes() for row in self.model(rows)]
 
 
