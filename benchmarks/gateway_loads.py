@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import re
-import select
 from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 
 from tensorq_gateway.codecs import protos
 
-from .loads import Run, mosec_connections
+from .loads import Run, in_turn, over_sockets
 
 _INFER = "inference.GRPCInferenceService/ModelInfer"
 _content_length = re.compile(rb"content-length: *(\d+)", re.IGNORECASE).search
@@ -69,32 +68,7 @@ def protobuf(workload, name):
 
 
 def over_http(port, messages, in_flight, seconds):
-    """A raw keep-alive socket for each request in flight."""
-    sent, done, poll, open_ = [], {}, select.epoll(), {}
-    connections = mosec_connections(port, in_flight, poll)
-    requests = _numbered(messages, seconds, sent)
-
-    def send_next(connection):
-        index, request = next(requests, (None, None))
-        if request is None:
-            del open_[connection.fileno()]
-            connection.close()
-        else:
-            open_[connection.fileno()] = (connection, index)
-            connection.sendall(request)
-
-    for connection in connections:
-        open_[connection.fileno()] = None
-        send_next(connection)
-    while open_:
-        if not (events := poll.poll(60)):
-            raise TimeoutError(f"port {port} stopped answering")
-        for descriptor, _ in events:
-            connection, index = open_[descriptor]
-            body = _reply(connection)
-            done[index] = (perf_counter(), body)
-            send_next(connection)
-    return _run(sent, done, messages)
+    return _run(*over_sockets(port, messages.requests, _reply, in_flight, seconds), messages)
 
 
 def over_grpc(port, messages, in_flight, seconds, connections=8):
@@ -112,7 +86,7 @@ def over_grpc(port, messages, in_flight, seconds, connections=8):
         ]
         await asyncio.gather(*(channel.channel_ready() for channel in channels))
         methods = itertools.cycle([channel.unary_unary(f"/{_INFER}") for channel in channels])
-        requests = _numbered(messages, seconds, sent)
+        requests = enumerate(in_turn(seconds, messages.requests, sent))
         await asyncio.gather(*(caller(next(methods), requests) for _ in range(in_flight)))
         await asyncio.gather(*(channel.close() for channel in channels))
 
@@ -131,15 +105,6 @@ def _infer_path(workload):
 def _post(path, body, headers=""):
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
     return head.encode() + body
-
-
-def _numbered(messages, seconds, sent):
-    deadline = perf_counter() + seconds
-    for numbered in enumerate(itertools.cycle(messages.requests)):
-        if (now := perf_counter()) > deadline:
-            return
-        sent.append(now)
-        yield numbered
 
 
 def _reply(connection):

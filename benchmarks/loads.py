@@ -44,7 +44,7 @@ class Run:
         return cls(sent, answered, bodies)
 
 
-def _until(seconds, inputs, sent):
+def in_turn(seconds, inputs, sent):
     deadline = perf_counter() + seconds
     for item in itertools.cycle(inputs):
         if (now := perf_counter()) > deadline:
@@ -58,7 +58,7 @@ def tensorq_threads(url, model, inputs, in_flight, seconds):
     run = Run([], [], [])
     with tensorq.Client(url) as client:
         (output,) = client.predict(model, inputs[0])
-        items = _until(seconds, list(inputs), run.sent)
+        items = in_turn(seconds, list(inputs), run.sent)
         if in_flight == 1:
             results = (client.predict(model, item) for item in items)
         else:
@@ -81,7 +81,7 @@ def tensorq_tasks(url, model, inputs, in_flight, seconds):
     async def main():
         async with tensorq.AsyncClient(url) as client:
             (output,) = await client.predict(model, inputs[0])
-            items = enumerate(_until(seconds, list(inputs), sent))
+            items = enumerate(in_turn(seconds, list(inputs), sent))
             await asyncio.gather(*(task(client, output, items) for _ in range(in_flight)))
 
     asyncio.run(main())
@@ -110,10 +110,11 @@ def mosec_reply(connection):
     return reply
 
 
-def mosec(port, inputs, in_flight, seconds):
-    """Raw keep-alive sockets, with the requests encoded beforehand."""
+def over_sockets(port, encoded, read_reply, in_flight, seconds):
+    """A raw keep-alive socket for each request in flight. Returns when each request was sent and,
+    by its number, when it was answered and with what."""
     sent, done, poll, open_ = [], {}, select.epoll(), {}
-    requests = enumerate(_until(seconds, mosec_requests(inputs), sent))
+    requests = enumerate(in_turn(seconds, encoded, sent))
 
     def send_next(connection):
         index, request = next(requests, (None, None))
@@ -125,17 +126,23 @@ def mosec(port, inputs, in_flight, seconds):
             connection.sendall(request)
 
     for connection in mosec_connections(port, in_flight, poll):
+        open_[connection.fileno()] = None
         send_next(connection)
     while open_:
         events = poll.poll(60)
         if not events:
-            raise TimeoutError("Mosec stopped answering")
+            raise TimeoutError(f"port {port} stopped answering")
         for descriptor, _ in events:
             connection, index = open_[descriptor]
-            reply = mosec_reply(connection)
+            reply = read_reply(connection)
             done[index] = (perf_counter(), reply)
             send_next(connection)
-    return Run.of_mosec(sent, done)
+    return sent, done
+
+
+def mosec(port, inputs, in_flight, seconds):
+    requests = mosec_requests(inputs)
+    return Run.of_mosec(*over_sockets(port, requests, mosec_reply, in_flight, seconds))
 
 
 def rq(url, name, inputs, in_flight, seconds):
@@ -149,7 +156,7 @@ def rq(url, name, inputs, in_flight, seconds):
         run.answers.append(np.frombuffer(result.return_value, np.float32))
 
     queue.connection.connection_pool.connection_kwargs["socket_timeout"] = 90
-    for item in _until(seconds, inputs, run.sent):
+    for item in in_turn(seconds, inputs, run.sent):
         window.append(
             queue.enqueue("benchmarks.serve_rq.predict", name, item.tobytes(), result_ttl=60)
         )
