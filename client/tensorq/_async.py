@@ -20,7 +20,7 @@ from tensorq_broker.wire.signatures import Signature
 
 from ._base import BaseClient, BaseHandle
 from ._completions import Reader
-from ._connection.arguments import check_limits, notifying
+from ._connection.arguments import check_limits
 from ._connection.waiting import wait_async
 from ._connection.window import Window
 from ._errors import RequestFailed, UnknownModel
@@ -90,8 +90,7 @@ class AsyncClient(BaseClient):
     ) -> AsyncHandle:
         session = self._session
         channel = session.channel(model)
-        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
-        terms = notifying(terms, notify)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         if as_rows or is_table(inputs):
             await self._learn_signature(model, terms)
         call = session.submission(model, inputs, terms, as_rows, id)
@@ -114,8 +113,7 @@ class AsyncClient(BaseClient):
     ) -> list[AsyncHandle]:
         session, handles = self._session, []
         channel = session.channel(model)
-        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
-        terms = notifying(terms, notify)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         for calls in session.submissions(model, items, terms, as_rows, ids):
             for call in list(map(channel.open, calls)):
                 await wait_async(channel, call, None)

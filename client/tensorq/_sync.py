@@ -11,7 +11,7 @@ from tensorq_broker.wire.signatures import Signature
 from ._base import BaseHandle
 from ._bulk_job import BulkCalls
 from ._completions import Reader
-from ._connection.arguments import check_limits, notifying
+from ._connection.arguments import check_limits
 from ._connection.waiting import wait
 from ._connection.window import Window
 from ._errors import RequestFailed
@@ -80,8 +80,7 @@ class Client(BulkCalls):
         """Returns once Redis has the request. Repeating it with the same `id` is safe."""
         session = self._session
         channel = session.channel(model)
-        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
-        terms = notifying(terms, notify)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         call = session.submission(model, inputs, terms, as_rows, id)
         return Handle._of(session, model, wait(channel, channel.open(call), None))
 
@@ -106,8 +105,7 @@ class Client(BulkCalls):
         """
         session, handles = self._session, []
         channel = session.channel(model)
-        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl)
-        terms = notifying(terms, notify)
+        terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         for calls in session.submissions(model, items, terms, as_rows, ids):
             for call in list(map(channel.open, calls)):
                 wait(channel, call, None)

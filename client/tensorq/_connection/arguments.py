@@ -79,12 +79,8 @@ def terms_of(
     return Terms(options, priority)
 
 
-def notifying(terms: Terms, notify: str | None) -> Terms:
-    return terms if notify is None else _notifying(terms, valid_name("notify", notify))
-
-
 @lru_cache(maxsize=256)
-def _notifying(terms: Terms, notify: str) -> Terms:
+def notifying(terms: Terms, notify: str) -> Terms:
     return terms.varied(notify=notify)
 
 

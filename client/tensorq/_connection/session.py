@@ -24,7 +24,7 @@ from tensorq_broker.wire.signatures import Signature
 from .. import _errors as errors
 from .._errors import InvalidInput
 from .._tables import is_table
-from .arguments import output_names, terms_of, valid_name, version_name
+from .arguments import notifying, output_names, terms_of, valid_name, version_name
 from .calls import Call, Purpose
 from .channel import Channel
 from .signatures import NEVER_TABLES, KnownSignatures
@@ -90,9 +90,11 @@ class Session:
         expires_in: float | None,
         version: int | str | None = None,
         result_ttl: float | None = None,
+        notify: str | None = None,
     ) -> Terms:
         names, chosen = output_names(outputs), version_name(version)
-        return terms_of(self._inbox, signature, names, priority, expires_in, chosen, result_ttl)
+        terms = terms_of(self._inbox, signature, names, priority, expires_in, chosen, result_ttl)
+        return terms if notify is None else notifying(terms, valid_name("notify", notify))
 
     def call(
         self, purpose: Purpose, model: str, inputs: object, terms: Terms, as_rows: bool = False
