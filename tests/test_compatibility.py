@@ -30,7 +30,8 @@ SAMPLES = Path(__file__).with_name("samples")
 
 def parameters_of(function):
     parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    public = (each for each in parameters if not each.name.startswith("_"))
+    return inspect.Signature([each.replace(annotation=each.empty) for each in public])
 
 
 def public_surface():
@@ -73,6 +74,7 @@ def test_every_released_name_is_still_there_with_its_parameters_in_order():
     surface = list(public_surface())
     released = [line for at in SAMPLES.glob("public*.txt") for line in at.read_text().splitlines()]
     assert [line for line in released if not is_kept(line)] == []
+    assert [line for line in surface if line not in released] == [], "pin these in a new sample"
 
 
 def test_a_stored_sample_of_format_1_opens_whole(redis, key, client, serve, server, namespace):
