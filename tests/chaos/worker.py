@@ -26,7 +26,7 @@ from . import history as h
 
 history = h.History(os.environ["HISTORY"])
 real_prepare, real_start, real_settle = runtime.prepare, Attempts.start, Consumer.settle
-real_fit, real_undo = Fitter.fit_payload, Consumer.undo_start
+real_fit, real_undo = Fitter.fit_msgpack, Consumer.undo_start
 
 
 def die():
@@ -81,10 +81,10 @@ def prepare(settings):
     return load
 
 
-def fit_payload(self, payload):
-    if codec.decode(payload)[""].flat[1] == h.KILLS_DECODING:
+def fit_msgpack(self, encoded):
+    if codec.decode(encoded)[""].flat[1] == h.KILLS_DECODING:
         die()
-    return real_fit(self, payload)
+    return real_fit(self, encoded)
 
 
 def numbers_of(bundles, but=()):
@@ -129,7 +129,7 @@ if __name__ == "__main__":
     runtime.prepare, Attempts.start, Consumer.settle = prepare, start, settle
     Consumer.undo_start = undo_start
     if os.environ.get("DECODING_KILLS"):
-        Fitter.fit_payload, Fitter.fit_alike = fit_payload, lambda *_: None
+        Fitter.fit_msgpack, Fitter.fit_alike = fit_msgpack, lambda *_: None
     if os.environ.get("WITHOUT_OWNER_CHECK"):
         for script in (scripts.START, scripts.SETTLE):
             check = b"ownership(entries, stream, worker, first, last)"

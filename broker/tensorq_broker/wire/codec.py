@@ -72,16 +72,16 @@ def encode_inputs(inputs: object, max_bytes: int | None = None) -> bytes:
         and inputs.nbytes <= limit
         and (header := _bare_header(inputs.dtype, inputs.shape))
     ):
-        payload = header + inputs.tobytes()
+        encoded = header + inputs.tobytes()
     elif type(inputs) is str and len(inputs) <= limit and inputs.isascii():
-        payload = _ONE_TEXT + msgpack.packb(inputs.encode())
+        encoded = _ONE_TEXT + msgpack.packb(inputs.encode())
     elif (size := _least_size(inputs)) > limit:
         raise TooLarge(size, limit)
     else:
-        payload = encode(as_tensors(inputs))
-    if len(payload) > limit:
-        raise TooLarge(len(payload), limit)
-    return payload
+        encoded = encode(as_tensors(inputs))
+    if len(encoded) > limit:
+        raise TooLarge(len(encoded), limit)
+    return encoded
 
 
 def _least_size(value: Any, depth: int = 0) -> int:
@@ -126,11 +126,11 @@ def encode_parts(tensors: Mapping[str, Tensor], parts: int, drop_axis: bool) -> 
     return encoded
 
 
-def decode(payload: bytes) -> Tensors:
-    """Unpack tensors. The arrays may be read-only views of the payload."""
-    if layout := known_layout(payload):
-        return {**layout.read(payload)}
-    document = _unpack(payload)
+def decode(encoded: bytes) -> Tensors:
+    """Unpack tensors. The arrays may be read-only views of `encoded`."""
+    if layout := known_layout(encoded):
+        return {**layout.read(encoded)}
+    document = _unpack(encoded)
     if not isinstance(document, dict):
         raise Malformed("expected a msgpack map from name to tensor, or one tensor")
     if isinstance(document.get("dtype"), str):
@@ -143,12 +143,12 @@ def decode(payload: bytes) -> Tensors:
             tensors[name] = _from_map(fields)
         except Malformed as error:
             raise Malformed(f"tensor {brief(name)}: {error}" if name else str(error)) from None
-    _remember(payload, tensors)
+    _remember(encoded, tensors)
     return tensors
 
 
 def decode_joined(joined: bytes, sizes: Sequence[int]) -> list[Tensors]:
-    """Unpack payloads that stand end to end, into arrays that are writable and own their memory."""
+    """Unpack encodings that stand end to end, into writable arrays that own their memory."""
     is_even = sizes.count(sizes[0]) == len(sizes) > 1 and sum(sizes) == len(joined)
     layout = known_layout(joined[: sizes[0]]) if is_even else None
     if not (layout and (stacked := layout.stack(joined))):
@@ -162,7 +162,7 @@ def decode_joined(joined: bytes, sizes: Sequence[int]) -> list[Tensors]:
     return decoded
 
 
-def _unpack(payload: bytes) -> object:
+def _unpack(encoded: bytes) -> object:
     """Parse msgpack, without building more than tensors could need.
 
     An empty array is one byte on the wire and 56 in memory, so arrays and maps are counted.
@@ -176,12 +176,12 @@ def _unpack(payload: bytes) -> object:
 
     try:
         # Skipping builds nothing, and finds lengths that are false before they are allocated.
-        skipper = msgpack.Unpacker(max_buffer_size=len(payload) + 1)
-        skipper.feed(payload)
+        skipper = msgpack.Unpacker(max_buffer_size=len(encoded) + 1)
+        skipper.feed(encoded)
         skipper.skip()
         del skipper  # It holds a copy.
         return msgpack.unpackb(
-            payload,
+            encoded,
             max_map_len=MAX_TENSORS,
             max_ext_len=0,
             list_hook=counted,
@@ -198,14 +198,14 @@ def _rows(stack: Array) -> Iterator[Array]:
     return map(np.ndarray.copy if stack.ndim > 1 else np.array, stack)
 
 
-def _remember(payload: bytes, tensors: Tensors) -> None:
+def _remember(encoded: bytes, tensors: Tensors) -> None:
     # Text has no fixed place, and a bool must be made 0 or 1.
     dense = [t for t in tensors.values() if isinstance(t, np.ndarray) and t.dtype.kind not in "Ob"]
     if dense and len(dense) == len(tensors) and max(map(len, tensors)) <= 256:
         headers = [_dense_header(n, t.dtype, t.shape) for n, t in zip(tensors, dense, strict=True)]
         if BARE not in tensors:
             headers[0] = _map_header(len(tensors)) + headers[0]
-        remember_layout(payload, tensors, headers)
+        remember_layout(encoded, tensors, headers)
 
 
 def _repeated(header: bytes, times: int) -> Array:

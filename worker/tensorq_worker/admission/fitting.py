@@ -29,7 +29,7 @@ from .padding import Padding
 _Value = TypeVar("_Value")
 
 _MAX_KNOWN = 256
-_MAX_JOINED_BYTES = 2**16  # Copying a larger payload costs more than checking it alone.
+_MAX_JOINED_BYTES = 2**16  # Copying larger inputs costs more than checking them alone.
 _MAX_EMPTY_ROWS = 4096  # They cost no bytes, and each takes its place in a step.
 
 
@@ -53,25 +53,25 @@ class Fitter:
         # For each layout that was checked: its inputs' names and shapes, and its form.
         self._known: dict[Layout, tuple[dict[str, Shape], Form]] = {}
 
-    def fit_payload(self, payload: bytes) -> tuple[Tensors, Form]:
-        layout = known_layout(payload)
+    def fit_msgpack(self, encoded: bytes) -> tuple[Tensors, Form]:
+        layout = known_layout(encoded)
         if layout and (known := self._known.get(layout)):
-            return self._like(known[0], layout.read(payload)), known[1]
-        given = codec.decode(payload)
+            return self._like(known[0], layout.read(encoded)), known[1]
+        given = codec.decode(encoded)
         inputs, form = self.fit(given)
         is_plain = len(inputs) == len(given) and {*map(type, inputs.values())} == {np.ndarray}
-        if is_plain and (layout := known_layout(payload)):
+        if is_plain and (layout := known_layout(encoded)):
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
             self._known[layout] = ({name: t.shape for name, t in inputs.items()}, form)
         return inputs, form
 
-    def fit_alike(self, payloads: Sequence[bytes]) -> Tensors | None:
-        """The joined rows of payloads of one size; `None` unless their layout has been checked."""
-        layout = known_layout(payloads[0])
+    def fit_alike(self, encodings: Sequence[bytes]) -> Tensors | None:
+        """The joined rows of inputs of one size; `None` unless their layout has been checked."""
+        layout = known_layout(encodings[0])
         if not (layout and (known := self._known.get(layout))) or layout.size > _MAX_JOINED_BYTES:
             return None
-        if not (stack := layout.stack(b"".join(payloads))):
+        if not (stack := layout.stack(b"".join(encodings))):
             return None
         return self._like({name: (-1, *shape[1:]) for name, shape in known[0].items()}, stack)
 

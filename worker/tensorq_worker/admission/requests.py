@@ -106,16 +106,16 @@ def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | N
 def _admit_alone(one: Bundle, version: Version, now: float) -> Checked:
     if one.problem:
         raise Malformed(one.problem)
-    (payload,), limit = one.inputs, version.settings.max_request_bytes
-    if len(payload) > limit:
-        raise too_large(len(payload), limit)
+    (encoded,), limit = one.inputs, version.settings.max_request_bytes
+    if len(encoded) > limit:
+        raise too_large(len(encoded), limit)
     served = version.choose(one.options.signature)
     if one.options.outputs:
         served.check_outputs(one.options.outputs)
     if parts := one.options.parts:
-        inputs, form, pack = fit_pack(payload, parts, served, version.settings)
+        inputs, form, pack = fit_pack(encoded, parts, served, version.settings)
         return Checked(one, served, inputs, form, (served, form.shapes), now, pack=pack)
-    fit = served.fitter.fit_json if one.is_json else served.fitter.fit_payload
-    inputs, form = fit(payload)
+    fit = served.fitter.fit_json if one.is_json else served.fitter.fit_msgpack
+    inputs, form = fit(encoded)
     merges = served.merging.verdict.merges and form.shapes is not None
     return Checked(one, served, inputs, form, (served, form.shapes) if merges else None, now)

@@ -100,7 +100,7 @@ def _fit_tensors(inputs: Tensors, served: ServedSignature) -> tuple[Tensors, For
 def _fit(one: Bundle, served: ServedSignature) -> tuple[Tensors, Form]:
     (encoded,), fitter = one.inputs, served.fitter
     if not one.options.parts:
-        return fitter.fit_json(encoded) if one.is_json else fitter.fit_payload(encoded)
+        return fitter.fit_json(encoded) if one.is_json else fitter.fit_msgpack(encoded)
     stacks = {name: np.asarray(stack) for name, stack in codec.decode(encoded).items()}
     places = range(one.options.parts if served.merging.verdict.merges else 1)
     parts = [fitter.fit({name: s[place, ...] for name, s in stacks.items()})[0] for place in places]

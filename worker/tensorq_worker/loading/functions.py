@@ -85,8 +85,8 @@ class _AsSent(Fitter):
 
     takes_any_name = False
 
-    def fit_payload(self, payload: bytes) -> tuple[Tensors, Form]:
-        return self.fit(codec.decode(payload))
+    def fit_msgpack(self, encoded: bytes) -> tuple[Tensors, Form]:
+        return self.fit(codec.decode(encoded))
 
     def fit_json(self, text: bytes) -> tuple[Tensors, Form]:
         return self.fit(json_codec.decode(text))
