@@ -6,11 +6,12 @@ import platform
 
 import redis
 
-from . import bulk, gateway, large_model, many_models, overhead, peers, redis_load, servers
+from . import bulk, flood, gateway, large_model, many_models, overhead, peers, redis_load, servers
 
 PARTS = {
     "peers": peers.compare,
     "redis": redis_load.against_released,
+    "flood": flood.against_released,
     "cluster": redis_load.cluster_share,
     "gateway": gateway.compare,
     "mobilenet": large_model.against_bare,

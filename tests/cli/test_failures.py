@@ -117,6 +117,29 @@ def test_a_flood_keeps_the_last_1000_and_logs_a_few_lines(client, serve, listed,
     assert len(lines()) < 5
 
 
+def test_requests_that_fail_together_keep_their_own_messages_and_terms(
+    client, serve, listed, redis, key
+):
+    random = np.random.default_rng(0)
+    widths, notifies = random.integers(1, 9, 300).tolist(), random.random(300) < 0.3
+    handles = [
+        client.submit("m", np.full((1, width), n), notify="orders" if notify else None)
+        for n, (width, notify) in enumerate(zip(widths, notifies, strict=True))
+    ]
+    serve(max_batch_size=64)
+    for n, (handle, width) in enumerate(zip(handles, widths, strict=True)):
+        if width == 1:
+            assert value(handle.result(30)) == 2 * n + 1
+        else:
+            with pytest.raises(tensorq.InvalidInput, match=rf"shape \(1, {width}\)"):
+                handle.result(30)
+    shapes = {h.id: f"int64 (1, {w})" for h, w in zip(handles, widths, strict=True) if w > 1}
+    assert {each["id"]: each["inputs"] for each in listed()} == shapes
+    noticed = [fields[b"id"].decode() for _, fields in redis.xrange(key("completions:orders"))]
+    assert sorted(noticed) == sorted(handles[n].id for n in np.flatnonzero(notifies))
+    assert client.status("m").counters["invalid_input"] == len(shapes)
+
+
 def test_the_log_stays_short_when_every_message_differs(monkeypatch):
     lines = []
     monkeypatch.setattr("tensorq_worker.telemetry.log.warning", lambda _, **f: lines.append(f))

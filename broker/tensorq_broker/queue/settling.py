@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from ..runs import joined, runs
 from ..transport.resp import Argument, Names
 from . import failures
 from .bundles import Bundle
+from .entries import stream_order
 from .failures import Failed
 from .keys import Keys
 from .records import ErrorCode
@@ -20,6 +21,8 @@ OutcomeKind = Literal["outputs", "outputs_json", "outputs_payload", "unpacked"] 
 
 # Outputs up to this size are sent inside the wake-up, which saves the client a round trip.
 _MAX_INLINE_BYTES = 2**16
+# An outcome is settled in one script, which may have to move its inputs.
+_MAX_JOINED_BYTES = 2**12
 # Past this the oldest dead letters go, though fewer than 1,000 are kept.
 MAX_DEAD_BYTES = 2**30
 
@@ -55,6 +58,22 @@ class Outcome(NamedTuple):
         else:
             return self
         return self._replace(listed=list(listed))
+
+
+def with_failures_joined(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """Small, single requests that failed alike become one outcome, so that a flood costs little."""
+    alike = defaultdict[Hashable, list[Outcome]](list)
+    for outcome in outcomes:
+        bundle = outcome.bundle
+        is_lone_failure = len(bundle) == 1 and not outcome.kind.startswith("outputs")
+        if is_lone_failure and len(bundle.inputs[0]) <= _MAX_JOINED_BYTES:
+            alike[outcome.kind, bundle.options, bundle.is_json].append(outcome)
+        else:
+            yield outcome
+    for singles in alike.values():
+        singles.sort(key=lambda one: stream_order(one.bundle.entry_ids[0]))
+        bundle = Bundle.of_singles([one.bundle for one in singles])
+        yield Outcome(bundle, singles[0].kind, [one.values[0] for one in singles])
 
 
 class Attempt(NamedTuple):

@@ -10,7 +10,7 @@ from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Consumer, Refusal
 from tensorq_broker.queue.payloads import MIN_BYTES
 from tensorq_broker.queue.records import ErrorCode
-from tensorq_broker.queue.settling import Attempt, Outcome
+from tensorq_broker.queue.settling import Attempt, Outcome, with_failures_joined
 from tensorq_broker.transport.backoff import persist
 
 from ..admission.requests import Checked, singles_of
@@ -72,7 +72,7 @@ class Attempts:
         """Settle outcomes of one priority, in calls that are too small to stall Redis."""
         call: list[Outcome] = []
         call_size = 0
-        for outcome in outcomes:
+        for outcome in with_failures_joined(outcomes):
             if len(outcome.values[0]) > MAX_RESULT_BYTES:
                 sizes = f"{len(outcome.values[0]):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
                 outcome = Outcome.failure(outcome.bundle, "model_error", f"its result has {sizes}")

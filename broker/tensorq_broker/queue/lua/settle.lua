@@ -25,6 +25,7 @@ local OUTPUTS = {outputs = true, outputs_json = true, outputs_payload = true}
 
 allow_over_maxmemory(stream)
 local owns = ownership(entries, stream, worker, first, last)
+local unstarted = {'worker', worker, 'attempts', '0'} -- The fields that a start would have written.
 local left = {} -- The entries that stay in the stream.
 local now = integer(now_ms())
 
@@ -93,8 +94,7 @@ local function fail(record, entry, code, message)
   if state and (SETTLED[state] or its_entry ~= entry) then return false end
 
   call('HSET', record, 'state', 'failed', 'entry', entry, 'priority', priority, 'settled_at', now,
-    'error', code, 'message', message)
-  if not attempts then call('HSET', record, 'worker', worker, 'attempts', '0') end
+    'error', code, 'message', message, unpack(attempts and {} or unstarted))
   if code == 'worker_lost' and not packs[entry] then -- A pack's parts are sent again singly.
     bury(entry, id_of(record), attempts or '0', message)
   end

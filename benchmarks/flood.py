@@ -1,0 +1,71 @@
+"""What a flood of invalid requests does to good ones, here and in the first release."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+
+from . import servers
+from .report import ratio, row
+
+RATE, SECONDS = 5000, 2
+
+# Each release runs these on its own code. The first prints the p50 and p99 of a loop of calls.
+_GOOD = """
+import sys, time, numpy as np, tensorq
+url, seconds, x, times = sys.argv[1], float(sys.argv[2]), np.ones(64, np.float32), []
+with tensorq.Client(url) as client:
+    client.predict("simulated", x)
+    print(flush=True)
+    input()
+    end = time.monotonic() + seconds
+    while (began := time.monotonic()) < end:
+        assert client.predict("simulated", x)["y"] == 2
+        times.append(time.monotonic() - began)
+print(*1000 * np.percentile(times, [50, 99]))
+"""
+# Entries are added by a script, 100 times a second, so that the flood's sender takes little CPU.
+_FLOOD = """
+import sys, time, msgpack, redis
+url, rate, seconds, has_ids = sys.argv[1], *map(int, sys.argv[2:])
+bad = msgpack.packb({"dtype": "float32", "shape": [1, 1, 3], "data": bytes(12)})
+fields = "'id', ARGV[3] .. '-' .. i, " * has_ids + "'inputs', ARGV[2], 'result_ttl_ms', 1000"
+script = f"for i = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', {fields}, 'reply', 'r') end"
+server, began = redis.from_url(url), time.monotonic()
+print(flush=True)
+for tick in range(100 * seconds):
+    server.eval(script, 1, "tq:{simulated}:requests", rate // 100, bad, time.time_ns())
+    time.sleep(max(0, began + (tick + 1) / 100 - time.monotonic()))
+while server.xlen("tq:{simulated}:requests"):
+    time.sleep(0.01)
+"""
+
+
+def _start(code, is_released, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(command, text=True, **pipes, **servers.place(is_released))
+    process.stdout.readline()
+    return process
+
+
+def _measure(url, is_released, has_ids):
+    with (
+        _start(_GOOD, is_released, url, SECONDS) as good,
+        _start(_FLOOD, is_released, url, RATE, SECONDS, has_ids),
+    ):
+        return list(map(float, good.communicate("\n")[0].split()))
+
+
+def against_released(rounds):
+    with ExitStack() as stack:
+        urls = {released: stack.enter_context(servers.redis()) for released in (False, True)}
+        for released, url in urls.items():
+            stack.enter_context(servers.simulated(url, 128, 0, 0, released))
+        for has_ids, kind in enumerate(("without ids", "with ids")):
+            turns = [[_measure(u, r, has_ids) for r, u in urls.items()] for _ in range(rounds)]
+            for name, (now, before) in zip(("p50", "p99"), np.array(turns).T, strict=True):
+                title = f"{name} beside {RATE:,} invalid a second, {kind}"
+                row(f"{title}, ms", f"{np.median(now):.1f}", f"was {np.median(before):.1f}")
+                ratio(f"{title} / first release", now, before)
