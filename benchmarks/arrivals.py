@@ -12,7 +12,8 @@ import numpy as np
 
 import tensorq
 
-from .loads import Run, mosec_connections, mosec_reply, mosec_requests
+from .http_loads import connect, read_reply
+from .loads import Run
 
 
 def poisson(rate, seconds, seed):
@@ -40,9 +41,9 @@ def tensorq_tasks(url, model, inputs, offsets):
     return Run(asyncio.run(main()), *zip(*done, strict=True))
 
 
-def mosec(port, inputs, offsets):
-    requests, poll = mosec_requests(inputs), select.epoll()
-    connections = {each.fileno(): each for each in mosec_connections(port, 512, poll)}
+def over_http(port, messages, offsets):
+    requests, poll = messages.requests, select.epoll()
+    connections = connect(port, 512, poll)
     idle, asked, done = deque(connections), {}, {}
     due, sent = (perf_counter() + offsets).tolist(), 0
     while len(done) < len(due):
@@ -53,11 +54,11 @@ def mosec(port, inputs, offsets):
         pause = max(0, due[sent] - perf_counter()) if idle and sent < len(due) else 60
         events = poll.poll(pause)
         if pause == 60 and not events:
-            raise TimeoutError("Mosec stopped answering")
+            raise TimeoutError(f"port {port} stopped answering")
         for descriptor, _ in events:
-            reply = mosec_reply(connections[descriptor])
+            reply = read_reply(connections[descriptor])
             done[asked.pop(descriptor)] = (perf_counter(), reply)
             idle.append(descriptor)
     for connection in connections.values():
         connection.close()
-    return Run.of_mosec(due, done)
+    return Run.of_replies(due, done, messages.read)

@@ -20,7 +20,8 @@ import psutil
 import tensorq
 
 from . import gateway_loads, loads, servers
-from .gateway_loads import over_grpc, over_http
+from .gateway_loads import over_grpc
+from .http_loads import for_mosec, over_http
 from .models import FOLDER, LENET, MLP
 from .report import ratio, row
 
@@ -55,12 +56,12 @@ def _compare(workload, rounds):
         mosec = stack.enter_context(servers.mosec(workload))
         systems = {
             (ONE_PROCESS, "binary"): partial(over_http, one_core[over_http], forms["binary"][1]),
-            ("Mosec", "binary"): partial(over_http, mosec, gateway_loads.for_mosec(workload)),
+            ("Mosec", "binary"): partial(over_http, mosec, for_mosec(workload.inputs)),
         }
         for form, (load, messages) in forms.items():
             systems |= {(s, form): partial(load, ports[s][load], messages) for s in ports}
         for system in systems.values():
-            loads.wait_for(partial(system, IN_FLIGHT, 0.2))
+            servers.when_up(partial(system, IN_FLIGHT, 0.2))
 
         parts = (psutil.Process(), process, servers.redis_process(url), worker)
         sdk = partial(loads.tensorq_threads, url, workload.name, workload.inputs)

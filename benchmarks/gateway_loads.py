@@ -1,34 +1,19 @@
-"""Closed-loop load over HTTP and gRPC. Requests are encoded beforehand, and replies afterwards."""
+"""Load in the Open Inference Protocol. Requests are encoded beforehand, and replies afterwards."""
 
 import asyncio
 import itertools
 import json
-import re
-from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple
 
 import grpc
 import numpy as np
 
 from tensorq_gateway.codecs import protos
 
-from .loads import Run, in_turn, over_sockets
+from .http_loads import Messages, post
+from .loads import Run, in_turn
 
 _INFER = "inference.GRPCInferenceService/ModelInfer"
-_content_length = re.compile(rb"content-length: *(\d+)", re.IGNORECASE).search
-
-
-class Messages(NamedTuple):
-    """A request for each of a workload's inputs, and how to read a reply's one row."""
-
-    requests: list
-    read: Callable
-
-
-def for_mosec(workload):
-    requests = [_post("/inference", row.tobytes()) for row in workload.inputs]
-    return Messages(requests, lambda body: np.frombuffer(body, np.float32))
 
 
 def binary(workload, name):
@@ -43,14 +28,14 @@ def binary(workload, name):
         _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
         return np.frombuffer(body[end:], np.float32)
 
-    return Messages([_post(path, head + row.tobytes(), length) for row in workload.inputs], read)
+    return Messages([post(path, head + row.tobytes(), length) for row in workload.inputs], read)
 
 
 def text(workload, name):
     """The Open Inference Protocol, all in JSON."""
     tensors = (_tensor(workload, name) | {"data": row.ravel().tolist()} for row in workload.inputs)
     bodies = (json.dumps({"inputs": [tensor]}).encode() for tensor in tensors)
-    requests = [_post(_infer_path(workload), body) for body in bodies]
+    requests = [post(_infer_path(workload), body) for body in bodies]
     return Messages(requests, lambda body: json.loads(body)["outputs"][0]["data"])
 
 
@@ -65,10 +50,6 @@ def protobuf(workload, name):
         ],
         lambda reply: np.frombuffer(response.FromString(reply).raw_output_contents[0], np.float32),
     )
-
-
-def over_http(port, messages, in_flight, seconds):
-    return _run(*over_sockets(port, messages.requests, _reply, in_flight, seconds), messages)
 
 
 def over_grpc(port, messages, in_flight, seconds, connections=8):
@@ -91,7 +72,7 @@ def over_grpc(port, messages, in_flight, seconds, connections=8):
         await asyncio.gather(*(channel.close() for channel in channels))
 
     asyncio.run(main())
-    return _run(sent, done, messages)
+    return Run.of_replies(sent, done, messages.read)
 
 
 def _tensor(workload, name):
@@ -100,25 +81,3 @@ def _tensor(workload, name):
 
 def _infer_path(workload):
     return f"/v2/models/{workload.name}/infer"
-
-
-def _post(path, body, headers=""):
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
-    return head.encode() + body
-
-
-def _reply(connection):
-    received = b""
-    while chunk := connection.recv(65536):
-        received += chunk
-        head, is_whole, body = received.partition(b"\r\n\r\n")
-        if is_whole and len(body) >= int(_content_length(head)[1]):
-            if head.startswith(b"HTTP/1.1 200"):
-                return body
-            break
-    raise ConnectionError(received)
-
-
-def _run(sent, done, messages):
-    answered, replies = zip(*(done[index] for index in range(len(sent))), strict=True)
-    return Run(sent, answered, list(map(messages.read, replies)))

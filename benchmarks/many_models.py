@@ -10,6 +10,7 @@ import numpy as np
 import redis
 
 import tensorq
+from tests.support.waiting import until
 
 from . import servers
 from .models import LENET, MLP
@@ -24,11 +25,6 @@ def _repository(workloads):
         yield f"--repository={folder}"
 
 
-def _wait_until(condition):
-    while not condition():
-        time.sleep(0.1)
-
-
 def idle_cost(rounds, count=200, seconds=15):
     with (
         servers.redis() as url,
@@ -36,7 +32,7 @@ def idle_cost(rounds, count=200, seconds=15):
         servers.worker(url, repository, "--no-warm-up") as worker,
     ):
         server = redis.from_url(url)
-        _wait_until(lambda: server.scard("tq:models") == count)
+        until(lambda: server.scard("tq:models") == count, 900)
         before, cpu = server.info(), servers.cpu_us([worker])
         time.sleep(seconds)
         after, cpu = server.info(), servers.cpu_us([worker]) - cpu
@@ -65,7 +61,7 @@ def memory(rounds, count=8):
         for _ in range(2 * rounds):
             for handle in [client.submit(name, LENET.inputs[0]) for name in names]:
                 handle.result(120)
-            _wait_until(lambda: all(client.status(n).workers[0].state == "unloaded" for n in names))
+            until(lambda: all(client.status(n).workers[0].state == "unloaded" for n in names))
             time.sleep(2)  # For the collector.
             sizes.append(f"{servers.resident(worker) / 1e6:.0f}")
     row(f"MB after each round of loading and unloading {count} models", " ".join(sizes))

@@ -8,6 +8,7 @@ from statistics import median
 import psutil
 
 from . import arrivals, loads, servers
+from .http_loads import for_mosec, over_http
 from .models import LENET, MLP, TEXT
 from .report import FOLDER, ratio, row
 
@@ -30,7 +31,7 @@ def _compare(workload, rounds):
         systems = {
             "tensorq": partial(loads.tensorq_threads, url, name, inputs),
             "tensorq, asyncio": partial(loads.tensorq_tasks, url, name, inputs),
-            "Mosec": partial(loads.mosec, port, inputs),
+            "Mosec": partial(over_http, port, for_mosec(inputs)),
         }
         parts = (psutil.Process(), servers.redis_process(url), worker)
         runs, costs = defaultdict(list), defaultdict(list)
@@ -87,7 +88,7 @@ def _random_arrivals(workload, url, port, rate, rounds):
     for seed in range(rounds):
         offsets = arrivals.poisson(rate, 2, seed)
         ours.append(p99(arrivals.tensorq_tasks(url, workload.name, workload.inputs, offsets)))
-        theirs.append(p99(arrivals.mosec(port, workload.inputs, offsets)))
+        theirs.append(p99(arrivals.over_http(port, for_mosec(workload.inputs), offsets)))
     what = f"{workload.name}: p99 at {rate:,.0f} Poisson arrivals a second"
     row(what, f"tensorq {median(ours) * 1e3:.1f} ms", f"Mosec {median(theirs) * 1e3:.1f} ms")
     ratio(f"{what}, tensorq / Mosec", ours, theirs)

@@ -2,11 +2,11 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,11 @@ import psutil
 from redis import from_url
 
 from tensorq_broker.transport.local_server import local_server
+from tests.support.servers import free_port
+from tests.support.waiting import until
 
 from . import loads
+from .http_loads import for_mosec, over_http
 
 QUIET = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
 
@@ -61,6 +64,17 @@ def _until_ready(*arguments, **pipes):
         yield process
 
 
+def when_up(load):
+    """Run `load` as soon as its server listens."""
+
+    def attempt():
+        with suppress(OSError):
+            return load()
+        return None
+
+    until(attempt, 120)
+
+
 def redis_process(url):
     return psutil.Process(from_url(url).info()["process_id"])
 
@@ -102,12 +116,11 @@ def simulated(url, batch, fixed, per_row, is_released=False):
 
 @contextmanager
 def mosec(workload):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ("--address", "127.0.0.1", "--port", port, "--timeout", 60_000, "--log-level", "error")
     env = {"WORKLOAD": workload.name}
     with running("benchmarks.serve_mosec", *flags, env=env):
-        loads.wait_for(lambda: loads.mosec(port, workload.inputs, 1, 0.1))
+        when_up(partial(over_http, port, for_mosec(workload.inputs), 1, 0.1))
         yield port
 
 
