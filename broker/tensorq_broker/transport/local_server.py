@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ..errors import Refused
+from ..errors import Refused, Unavailable
 from .address import parse_address
-from .backoff import persist
 from .link import Link
 
 _EMBEDDED = """
@@ -52,16 +51,25 @@ def local_server(port: int) -> Iterator[LocalServer]:
             start_new_session=True,
         )
         try:
-            deadline = time.monotonic() + 20
-            with Link(parse_address(url)) as link:
-                persist(
-                    lambda: link.call("", "PING"),
-                    give_up=lambda: process.poll() is not None or time.monotonic() > deadline,
-                )
+            _await_answer(url, process)
             yield LocalServer(url, program)
         finally:
             process.kill()
             process.wait()
+
+
+def _await_answer(url: str, process: subprocess.Popen[bytes]) -> None:
+    """Asks at short, even intervals, since a test suite waits for this once in every test."""
+    deadline = time.monotonic() + 20
+    with Link(parse_address(url)) as link:
+        while True:
+            try:
+                link.call("", "PING")
+                return
+            except Unavailable:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
 
 
 def _free(port: int) -> int:
