@@ -4,8 +4,10 @@ import subprocess
 
 import pytest
 
-from tensorq import BrokerUnavailable, Cancelled, Client
+from tensorq import BrokerUnavailable, Cancelled, Client, InvalidInput
+from tensorq_broker.admin.failures import Failures
 from tensorq_broker.admin.inspector import Inspector
+from tensorq_broker.queue.keys import Keys
 from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
 from tests.support import servers
@@ -15,7 +17,8 @@ from tests.support.models import Function, row, serving, value, version_of
 def exercise(url, tls_verify=True):
     names = ["a", "b", "c"]  # In different slots of a cluster.
     with Client(url, tls_verify=tls_verify) as client:
-        early, doomed = client.submit("a", row(1), id="early"), client.submit("a", row(2))
+        early = client.submit("a", row(1), id="early", notify="orders")
+        doomed = client.submit("a", row(2), notify="orders")
         assert doomed.cancel()
         versions = [version_of(Function(), name) for name in names]
         with serving(url, "tq", *versions, tls_verify=tls_verify):
@@ -24,9 +27,14 @@ def exercise(url, tls_verify=True):
                 results = client.map(name, map(row, range(200)), timeout=30)
                 assert list(map(value, results)) == [2 * n + 1 for n in range(200)]
             assert len(client.status("c").workers) == 1
+            with pytest.raises(InvalidInput):
+                client.submit("c", [[1, 2]], id="bad").result(30)
+        noticed = client.completions("a", "orders", idle_timeout=0)
+        assert [(h.id, h.state()) for h in noticed] == [(doomed.id, "cancelled"), ("early", "done")]
         purged = client.submit("b", row(3), priority="low")
         with Link(parse_address(url, tls_verify=tls_verify)) as link:
             assert Inspector(link, "tq").models() == names
+            assert [each.id for each in Failures(link, Keys("tq", "c")).recent()] == ["bad"]
             assert Inspector(link, "tq").purge("b") == 1
         with pytest.raises(Cancelled):
             purged.result(30)

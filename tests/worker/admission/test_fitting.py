@@ -16,7 +16,7 @@ def served_with(inputs, **settings):
 
 
 def fit(inputs, given, **settings):
-    return served_with(inputs, **settings).fitter.fit_payload(codec.encode_inputs(given))
+    return served_with(inputs, **settings).fitter.fit_msgpack(codec.encode_inputs(given))
 
 
 def test_json_numbers_go_straight_to_the_signatures_dtypes():
@@ -40,7 +40,7 @@ def test_a_number_or_a_string_for_a_column_is_one_row():
     fitter = served_with({"age": spec(None, 1), "n": spec(None), "v": spec(None, 2)}).fitter
     payload = codec.encode_inputs({"age": 30, "n": 1, "v": [1, 2]})
     for _ in range(2):  # The second time its layout is known.
-        inputs, form = fitter.fit_payload(payload)
+        inputs, form = fitter.fit_msgpack(payload)
         assert (inputs["age"].tolist(), inputs["n"].tolist(), form.is_one_row) == (
             [[30]],
             [1],

@@ -1,7 +1,9 @@
 """Requests reach the version that they name, and a canary gets its share."""
 
+import time
 from collections import Counter
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tensorq_broker.transport.address import parse_address
 from tensorq_broker.transport.link import Link
 from tensorq_worker.admission.lineup import Lineup, Shadow
 from tensorq_worker.config.rollout import Trial
+from tensorq_worker.execution import leases
 from tensorq_worker.model.protocol import StepError
 from tests.support.models import Function, row, serving, spec, value, version_of
 from tests.support.waiting import until
@@ -71,6 +74,20 @@ def test_a_request_goes_to_the_worker_that_has_its_version(start, client):
     results = [handle.result(10) for handle in handles]
     assert list(map(value, results)) == [n + (2000 if n % 3 else 1000) for n in range(30)]
     assert {result.info.attempts for result in results} == {1}
+
+
+def test_after_an_outage_a_request_waits_for_the_worker_with_its_version(
+    start, client, monkeypatch
+):
+    first = start(adder(1))
+    after_a_stall = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+    with monkeypatch.context() as patch:
+        patch.setattr(leases, "time", after_a_stall)
+        handle = client.submit("m", row(1), version=2)
+        assert value(client.predict("m", row(2))) == 1002  # So the one before it has been claimed.
+        first.stop()
+    start(adder(2))
+    assert value(handle.result(30)) == 2001
 
 
 def test_only_what_live_workers_serve_is_published(start, client, link, namespace):

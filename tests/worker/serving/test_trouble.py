@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from tensorq_broker.errors import Refused
+from tensorq_broker.queue.consumer import Consumer
 from tensorq_worker.model.protocol import StepError
 from tests.support.models import Function, Gated, row, serving, value, version_of
 from tests.support.waiting import until
@@ -99,3 +101,21 @@ def test_models_that_keep_resting_and_waking_answer_each_request_once(
         until(lambda: [worker.state for worker in client.status("m0").workers] == ["resting"])
         assert running.stop() == 0
     assert not client.status("m0").workers
+
+
+def test_a_refused_hand_back_does_not_cut_a_drain_short(serve, client, monkeypatch):
+    was_asked = threading.Event()
+
+    def refuse(*_, **__):
+        was_asked.set()
+        raise Refused("this user may not run XCLAIM")
+
+    monkeypatch.setattr(Consumer, "hand_back", refuse)
+    running = serve(model := Gated(), grace=60)
+    handle = client.submit("m", row(1))
+    assert model.entered.wait(30)
+    running.stopping.set()
+    assert was_asked.wait(30)
+    model.gate.set()
+    assert running.stop() == 0
+    assert (value(handle.result(30)), client.status("m").workers) == (3, ())
