@@ -10,7 +10,7 @@ from tensorq_broker.errors import Malformed, brief
 from tensorq_broker.wire import codec, json_codec
 from tensorq_broker.wire.tensors import Tensors, as_array, as_tensors
 
-_ARRAYS, _TABLES = (".npy", ".npz"), (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+_ARRAYS, _TABLES = (".npy", ".npz"), (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
 
 
 def check_file(file: Path) -> None:

@@ -70,8 +70,8 @@ class AsyncClient(BaseClient):
         terms = session.terms(signature, outputs, priority, expires_in, version)
         if as_rows or is_table(inputs):
             await self._learn_signature(model, terms)
-        call = session.call("predict", model, inputs, terms, as_rows)
-        return (await wait_async(channel, channel.open(call), timeout)).result()
+        call = session.new_call("predict", model, inputs, terms, as_rows)
+        return (await wait_async(channel, channel.add(call), timeout)).result()
 
     async def submit(
         self,
@@ -94,7 +94,7 @@ class AsyncClient(BaseClient):
         if as_rows or is_table(inputs):
             await self._learn_signature(model, terms)
         call = session.submission(model, inputs, terms, as_rows, id)
-        return AsyncHandle._of(session, model, await wait_async(channel, channel.open(call), None))
+        return AsyncHandle._of(session, model, await wait_async(channel, channel.add(call), None))
 
     async def submit_many(
         self,
@@ -115,7 +115,7 @@ class AsyncClient(BaseClient):
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         for calls in session.submissions(model, items, terms, as_rows, ids):
-            for call in list(map(channel.open, calls)):
+            for call in list(map(channel.add, calls)):
                 await wait_async(channel, call, None)
             handles += [AsyncHandle._of(session, model, call) for call in calls]
         return handles

@@ -80,7 +80,7 @@ class BaseHandle:
         call.waiter = waiter
         if not self._settled and (tracer := current_tracer()):
             call.span, _ = begin_span(tracer, "watch", self.model, terms)
-        return channel, call if self._settled else channel.open(call)
+        return channel, call if self._settled else channel.add(call)
 
     def _result_of(self, watch: Call) -> Result:
         if isinstance(watch.outcome, Record):

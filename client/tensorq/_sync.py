@@ -59,8 +59,8 @@ class Client(BulkCalls):
         session = self._session
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version)
-        call = session.call("predict", model, inputs, terms, as_rows)
-        return wait(channel, channel.open(call), timeout).result()
+        call = session.new_call("predict", model, inputs, terms, as_rows)
+        return wait(channel, channel.add(call), timeout).result()
 
     def submit(
         self,
@@ -82,7 +82,7 @@ class Client(BulkCalls):
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         call = session.submission(model, inputs, terms, as_rows, id)
-        return Handle._of(session, model, wait(channel, channel.open(call), None))
+        return Handle._of(session, model, wait(channel, channel.add(call), None))
 
     def submit_many(
         self,
@@ -107,7 +107,7 @@ class Client(BulkCalls):
         channel = session.channel(model)
         terms = session.terms(signature, outputs, priority, expires_in, version, result_ttl, notify)
         for calls in session.submissions(model, items, terms, as_rows, ids):
-            for call in list(map(channel.open, calls)):
+            for call in list(map(channel.add, calls)):
                 wait(channel, call, None)
             handles += [Handle._of(session, model, call) for call in calls]
         return handles

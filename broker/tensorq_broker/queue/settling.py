@@ -23,7 +23,7 @@ OutcomeKind = Literal["outputs", "outputs_json", "outputs_payload", "unpacked"] 
 _MAX_INLINE_BYTES = 2**16
 # An outcome is settled in one script, which may have to move its inputs.
 _MAX_JOINED_BYTES = 2**12
-# Past this the oldest dead letters go, though fewer than 1,000 are kept.
+# The dead stream keeps 1,000 letters, or fewer if they would take more than this.
 MAX_DEAD_BYTES = 2**30
 
 
@@ -77,13 +77,15 @@ def with_failures_joined(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
 
 
 class Attempt(NamedTuple):
-    """One start of some requests. All zero for requests that were never started."""
+    """One start of some requests."""
 
     version: int = 0
     number: int = 0
     started_at: int = 0
     batch_rows: int = 0
 
+
+UNSTARTED = Attempt()
 
 _GroupKey = tuple[str, int, OutcomeKind, str | None]  # Inbox, result_ttl_ms, kind and completions.
 

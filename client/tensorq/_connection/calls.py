@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # A `pack` stands for several `predict` or `map` calls.
 Purpose = Literal["predict", "map", "submit", "watch", "pack"]
 # The outcome of a `submit` is its entry's id.
-Outcome = Result | Record | TensorqError | str
+CallOutcome = Result | Record | TensorqError | str
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -35,7 +35,7 @@ class Call:
     inputs: bytes = b""
     id_is_generated: bool = True  # By this client, so no other request has ever had it.
     entry: str = ""  # For a `watch`: the entry that the id must stand for, if that is known.
-    outcome: Outcome | None = None
+    outcome: CallOutcome | None = None
     waiter: "LockType | asyncio.Future[None] | Callable[[Call], object] | None" = None
     span: "Span | None" = None
 
@@ -67,7 +67,7 @@ def result_of(record: Record, request_id: str) -> Result:
     return Result(copied(record.tensors()), request_id, record.entry, slim)
 
 
-def finish(calls: Iterable[Call], outcomes: Iterable[Outcome]) -> None:
+def finish(calls: Iterable[Call], outcomes: Iterable[CallOutcome]) -> None:
     """Give each call its outcome, unless it has one, and wake its caller."""
     futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for call, outcome in zip(calls, outcomes, strict=True):

@@ -1,4 +1,7 @@
-"""One model's traffic. Callers leave calls here, and one thread takes them to Redis together."""
+"""One model's traffic. Callers `add` calls, and one thread takes them to Redis in each `_round`.
+
+A second thread, the listener, reads this client's inbox and gives each wake-up to `_deliver`.
+"""
 
 import threading
 import time
@@ -56,8 +59,8 @@ class Channel:
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def open(self, call: Call) -> Call:
-        """Send the call's request or, for a `watch`, look for the one with its id."""
+    def add(self, call: Call) -> Call:
+        """Have its request sent or, for a `watch`, looked for. This does not wait."""
         self._new.append(call)
         if not self._is_roused:
             self._rouse()

@@ -16,7 +16,7 @@ from tensorq_broker.wire.signatures import choose
 
 from .._errors import QueueFull, TensorqError
 from .._result import Result
-from .calls import Call, Outcome, finish
+from .calls import Call, CallOutcome, finish
 
 _PART_BYTES, _PACK_BYTES = 2**15, 2**20
 # Under a real backlog, the queue's length should count requests. So calls are packed only while
@@ -36,7 +36,7 @@ class Pack(Call):
     def is_awaited(self) -> bool:
         return any(part.is_awaited() for part in self.parts)
 
-    def deal(self, outcome: Outcome) -> list[Call]:
+    def deal(self, outcome: CallOutcome) -> list[Call]:
         """Finish the parts. Returns those that must be sent again, each by itself."""
         if isinstance(outcome, Record) and outcome.state == "done":
             self._answer(outcome.tensors(), outcome._replace(outputs=None))
@@ -51,7 +51,7 @@ class Pack(Call):
         return []
 
     def _answer(self, outputs: Any, record: Record) -> None:
-        outcomes: list[Outcome] = []
+        outcomes: list[CallOutcome] = []
         for part, answer in zip(self.parts, packs.unstack(outputs), strict=True):
             if isinstance(answer, dict):
                 outcomes.append(Result(answer, part.id, record.entry, record))

@@ -37,8 +37,9 @@ class Sender:
             offer = self._current_offer() if room or required else offer
         finally:  # In an outage too, or these calls would wait for ever.
             with tickets.lock:
-                for feature in required - offer.features if offer.has_workers else ():
-                    self._refuse([c for c in calls if feature in c.terms.required], feature)
+                if offer.has_workers:
+                    for feature in required - offer.features:
+                        self._refuse([c for c in calls if feature in c.terms.required], feature)
                 calls = [call for call in calls if call.outcome is None]
                 tickets.add(tickets.packer.gather(calls, offer, room) if offer.packing else calls)
 
@@ -69,7 +70,7 @@ class Sender:
         return taken
 
     def _choose_payloads(self, taken: list[Ticket]) -> bool:
-        """Whether large inputs go beside the queue. Where large outputs may, asks for that too."""
+        """Whether large inputs may go as payloads. Also asks for large outputs as payloads."""
         expects_large = self.tickets.has_seen_large_outputs
         is_large = expects_large or max([len(ticket.inputs) for ticket in taken]) >= MIN_BYTES
         if not (is_large and "payload" in self._current_offer().features):

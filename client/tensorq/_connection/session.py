@@ -96,7 +96,7 @@ class Session:
         terms = terms_of(self._inbox, signature, names, priority, expires_in, chosen, result_ttl)
         return terms if notify is None else notifying(terms, valid_name("notify", notify))
 
-    def call(
+    def new_call(
         self, purpose: Purpose, model: str, inputs: object, terms: Terms, as_rows: bool = False
     ) -> Call:
         """Encodes the inputs at once, so that the caller may change them afterwards."""
@@ -119,7 +119,7 @@ class Session:
     def submission(
         self, model: str, inputs: object, terms: Terms, as_rows: bool, request_id: str | None
     ) -> Call:
-        call = self.call("submit", model, inputs, terms, as_rows)
+        call = self.new_call("submit", model, inputs, terms, as_rows)
         if request_id is not None:
             call.id, call.id_is_generated = valid_name("id", request_id), False
             try:

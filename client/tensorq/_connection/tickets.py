@@ -21,7 +21,7 @@ from tensorq_broker.wire.codec import MAX_REQUEST_BYTES
 from .. import _errors as errors
 from .._errors import TensorqError
 from .._result import Result
-from .calls import Call, Outcome, finish
+from .calls import Call, CallOutcome, finish
 from .packing import Pack, Packer
 from .states import MOVES, Event, State
 
@@ -60,6 +60,11 @@ class Ticket:
     looks: int = 0
     looked_at: float = 0.0
 
+    @property
+    def is_own(self) -> bool:
+        """Whether this client sends the request, and does not only watch it."""
+        return self.call.purpose != "watch"
+
     def move(self, event: Event) -> None:
         self.state = MOVES[self.state, event]
 
@@ -86,7 +91,8 @@ class Tickets:
     _early: list[WakeUp] = field(default_factory=list)  # They overtook their submit's reply.
 
     def __post_init__(self) -> None:
-        self.lock = threading.RLock()  # Held for every use of this, and never during I/O.
+        # Held to change a ticket or a queue, and never during I/O. A glance at a queue needs none.
+        self.lock = threading.RLock()
         self.packer = Packer(self.policy.max_request_bytes)
 
     def add(self, calls: Iterable[Call]) -> None:
@@ -126,7 +132,7 @@ class Tickets:
 
     def note_replies(self, tickets: list[Ticket], replies: list[str]) -> None:
         """Each reply is an entry's id, or why the request was refused."""
-        over: dict[Ticket, Outcome] = {}
+        over: dict[Ticket, CallOutcome] = {}
         crowded_out = []
         for ticket, reply in zip(tickets, replies, strict=True):
             if ticket.state != "sending":
@@ -151,7 +157,8 @@ class Tickets:
             self.note_wake_up(wake_up)
 
     def note_wake_up(self, wake_up: WakeUp) -> None:
-        shared, over, is_early = wake_up.shared, dict[Ticket, Outcome](), False
+        """Finish the calls whose outputs it carries. For the others, their records are read."""
+        shared, over, is_early = wake_up.shared, dict[Ticket, CallOutcome](), False
         for place, request_id in enumerate(wake_up.ids):
             for ticket in self._by_id.get(request_id, ()):
                 if ticket.state != "waiting":
@@ -177,20 +184,20 @@ class Tickets:
 
     def note_records(self, tickets: Sequence[Ticket], records: Sequence[Record | None]) -> None:
         """What a look or a fetch found. `None` means that Redis has no such request."""
-        now, over = time.monotonic(), dict[Ticket, Outcome]()
+        now, over = time.monotonic(), dict[Ticket, CallOutcome]()
         for ticket, record in zip(tickets, records, strict=True):
             if ticket.state == "closed":
                 continue
             ticket.looks, ticket.looked_at = ticket.looks + 1, now
             was_settled = self.to_fetch.pop(ticket, None)
-            if record and (ticket.inputs or ticket.entry in ("", record.entry)):
+            if record and (ticket.is_own or ticket.entry in ("", record.entry)):
                 if record.unread_bytes:
                     ticket.move("find_large")
                     self.has_seen_large_outputs = True
                     self.to_fetch[ticket] = record
                 elif record.state in SETTLED:
                     over[ticket] = record
-            elif ticket.inputs and self.policy.resubmit and self._is_young(ticket):
+            elif ticket.is_own and self.policy.resubmit and self._is_young(ticket):
                 ticket.move("lose")
                 self.to_send.append(ticket)
                 if was_settled:  # Only its outputs may be lost, and the record would refuse it.
@@ -233,19 +240,20 @@ class Tickets:
             if is_cancelled:
                 self._free_later(ticket)
 
-    def _close(self, outcomes: dict[Ticket, Outcome]) -> None:
-        finished: dict[Call, Outcome] = {}
+    def _close(self, outcomes: dict[Ticket, CallOutcome]) -> None:
+        """Give calls their outcomes and wake their callers, unless they must be sent again."""
+        finished: dict[Call, CallOutcome] = {}
         now = time.monotonic()
         for ticket, outcome in outcomes.items():
             call, record = ticket.call, outcome if isinstance(outcome, Record) else None
             self._remove(ticket)
-            if ticket.inputs and (record or isinstance(outcome, Result)):
+            if ticket.is_own and (record or isinstance(outcome, Result)):
                 self._free_later(ticket, record)
                 count = len(call.parts) if isinstance(call, Pack) else 1
                 self.packer.note_answers(count, now - ticket.created, now)
             if isinstance(call, Pack):
                 self._send_again(call.deal(outcome))
-            elif record and ticket.inputs and not call.terms.is_plain and _is_too_new(record):
+            elif record and ticket.is_own and not call.terms.is_plain and _is_too_new(record):
                 self.payloads_to_free += filter(None, [record.payload])
                 terms = call.terms.after(now - ticket.created, attempts_spent=0)
                 call.id, call.terms = f"{call.id}.plain", replace(terms, is_plain=True)

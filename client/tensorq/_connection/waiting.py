@@ -15,7 +15,7 @@ _LAST_LOOK_SECONDS = 1.0
 
 
 def wait(channel: Channel, call: Call, timeout: float | None) -> Call:
-    """Returns the call once it has its outcome."""
+    """Returns the call once `finish` has given it its outcome."""
     if call.outcome is not None:
         return call
     lock = threading.Lock()

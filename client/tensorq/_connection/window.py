@@ -100,11 +100,11 @@ class Window:
         if self._is_closed:
             return False
         try:
-            call = self.session.call("map", self.model, item, self.terms, self.as_rows)
+            call = self.session.new_call("map", self.model, item, self.terms, self.as_rows)
         except InvalidInput as error:  # It keeps its place among the results.
             call = Call("map", "", self.terms, outcome=error)
         else:
-            self._channel.open(call)
+            self._channel.add(call)
         self._bytes_in += len(call.inputs)
         self._calls.append(call)
         try:

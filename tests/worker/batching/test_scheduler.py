@@ -82,13 +82,13 @@ def test_low_priority_gets_only_spare_room():
     scheduler = holding(live, low=low)
     assert scheduler.take(9).requests == [live, low[0]]
     assert scheduler.room("normal") == (8, 100)
-    scheduler.is_fetching["normal"] = True
+    scheduler.more_is_coming["normal"] = True
     assert scheduler.take(9) is None
 
 
 def test_a_backlog_is_not_served_in_half_batches():
     scheduler = holding(checked())
-    scheduler.is_fetching["normal"] = True
+    scheduler.more_is_coming["normal"] = True
     assert (scheduler.take(9), scheduler.next_due()) == (None, math.inf)
 
 
@@ -163,5 +163,5 @@ def test_suspects_do_not_wait_for_what_is_still_to_be_fetched():
     suspect = checked()
     suspect.attempt = suspect.attempt._replace(number=2)
     scheduler = holding(suspect)
-    scheduler.is_fetching["normal"] = True
+    scheduler.more_is_coming["normal"] = True
     assert scheduler.take(0).requests == [suspect]

@@ -202,7 +202,7 @@ def test_a_short_request_does_not_wait_for_the_end_of_a_long_one(serve, client, 
     until(lambda: long.state() == "running")
     before = scheduler.room("normal")
     short = client.submit("m", column(0, rows))
-    until(lambda: scheduler.room("normal") != before and not scheduler.is_fetching["normal"])
+    until(lambda: scheduler.room("normal") != before and not scheduler.more_is_coming["normal"])
     steps.release(7)
     np.testing.assert_array_equal(short.result(30)["y"], column(0, rows))
     assert long.state() == "running"

@@ -26,7 +26,7 @@ class NotAPack(Malformed):
 
 
 @dataclass
-class Pack:
+class CheckedPack:
     """What has become of a pack's parts. The request's rows are those of the parts not failed."""
 
     parts: int
@@ -56,9 +56,9 @@ def takes_packs(served: ServedSignature, settings: Settings) -> bool:
 
 def fit_pack(
     encoded: bytes, parts: int, served: ServedSignature, settings: Settings
-) -> tuple[Tensors, Form, Pack]:
+) -> tuple[Tensors, Form, CheckedPack]:
     """The joined rows of the valid parts, and their form as one request."""
-    stacks, pack = _stacks(encoded, parts), Pack(parts)
+    stacks, pack = _stacks(encoded, parts), CheckedPack(parts)
     if not takes_packs(served, settings) or parts > settings.max_batch_size:
         raise Malformed(f"this worker does not take a pack of {parts} for {served.name}")
     try:
@@ -75,7 +75,7 @@ def fit_pack(
     return inputs, Form((parts - len(pack.failures)) * form.rows, form.shapes, False), pack
 
 
-def pack_outcome(one: Bundle, pack: Pack, outputs: Tensors) -> Outcome:
+def pack_outcome(one: Bundle, pack: CheckedPack, outputs: Tensors) -> Outcome:
     """Given the rows of the parts that have not failed."""
     axes = (pack.parts - len(pack.failures), *(() if pack.is_one_row else (pack.part_rows,)))
     stacks: Tensors = {
@@ -101,7 +101,7 @@ def _stacks(encoded: bytes, parts: int) -> dict[str, Array]:
 
 
 def _fit_each(
-    stacks: dict[str, Array], served: ServedSignature, pack: Pack
+    stacks: dict[str, Array], served: ServedSignature, pack: CheckedPack
 ) -> tuple[Tensors, Form]:
     valid, form = [], Form(0, None, False)
     for place in range(pack.parts):

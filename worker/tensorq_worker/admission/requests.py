@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from tensorq_broker.errors import Malformed
 from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.entries import arrival_ms
-from tensorq_broker.queue.settling import Attempt, Outcome
+from tensorq_broker.queue.settling import UNSTARTED, Attempt, Outcome
 from tensorq_broker.runs import runs
 from tensorq_broker.wire.tensors import Tensors
 
 from ..model.rows import cut
 from .fitting import Form
-from .packs import NotAPack, Pack, fit_pack
+from .packs import CheckedPack, NotAPack, fit_pack
 from .served import ServedSignature, Version
-
-_UNSTARTED = Attempt()
 
 
 @dataclass(slots=True, eq=False)
@@ -29,9 +27,9 @@ class Checked:
     form: Form  # Of each request.
     group: Hashable | None  # Requests of one group may share a step. None runs whole and alone.
     admitted: float  # When it was checked, in seconds on Redis's clock.
-    attempt: Attempt = _UNSTARTED
+    attempt: Attempt = UNSTARTED
     next_row: int = 0  # The rows before it have gone into batches.
-    pack: Pack | None = None
+    pack: CheckedPack | None = None
 
     @property
     def rows(self) -> int:

@@ -1,4 +1,7 @@
-"""The bounded hand-off between the threads that claim and the threads that run."""
+"""The bounded hand-off between the threads that claim and the threads that run.
+
+An intake calls `add`. A runner's thread waits in `take`, and gives each batch to `Runner.run`.
+"""
 
 import math
 import threading
@@ -60,13 +63,13 @@ class Handoff:
     def has_spare_room(self) -> bool:
         """Whether no request is known to wait for a step, here or in Redis."""
         with self._lock:
-            return not (self._scheduler or any(self._scheduler.is_fetching.values()))
+            return not (self._scheduler or any(self._scheduler.more_is_coming.values()))
 
     def add(self, requests: list[Checked], priority: Priority, more_is_coming: bool) -> None:
         with self._lock:
             if self._is_ended:
                 raise RuntimeError("nothing can be added after the end")
-            self._scheduler.is_fetching[priority] = more_is_coming
+            self._scheduler.more_is_coming[priority] = more_is_coming
             self._scheduler.add(requests, priority)
             # Taking it here makes room at once, so this thread need not sleep and be woken.
             if self._idle > len(self._dealt) and (batch := self._take_due(self._clock())):

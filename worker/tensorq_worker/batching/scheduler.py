@@ -62,7 +62,7 @@ class Scheduler:
     def __init__(self, policy: BatchPolicy) -> None:
         self.is_flushing = False
         # Set while more is known to wait in Redis: a backlog must not be served in half batches.
-        self.is_fetching: dict[Priority, bool] = dict.fromkeys(PRIORITIES, False)
+        self.more_is_coming: dict[Priority, bool] = dict.fromkeys(PRIORITIES, False)
         self._policy = policy
         self._groups: dict[Priority, dict[Hashable, _Group]] = {"normal": {}, "low": {}}
         self._long: dict[Priority, list[Checked]] = {"normal": [], "low": []}
@@ -132,13 +132,13 @@ class Scheduler:
                 batch = self._fill(priority, key)
                 self._last_rows, self._last_active, self._last_was_piece = batch.rows, now, False
                 return batch
-            if self._awaits_fetch("normal") or (ahead and groups):
+            if self._awaits_more("normal") or (ahead and groups):
                 break
         return None
 
     def next_due(self) -> float:
         """When `take` may next give a batch, if nothing is added."""
-        priorities = PRIORITIES[:1] if self._awaits_fetch("normal") else PRIORITIES
+        priorities = PRIORITIES[:1] if self._awaits_more("normal") else PRIORITIES
         if any(self._long[priority] for priority in priorities):
             return -math.inf
         times = (at for priority in priorities for _, at in self._due_times(priority))
@@ -158,8 +158,8 @@ class Scheduler:
             withdrawn += [each for each in held if not (keep_begun and each.next_row)]
         return withdrawn
 
-    def _awaits_fetch(self, priority: Priority) -> bool:
-        return self.is_fetching[priority] and not self.is_flushing
+    def _awaits_more(self, priority: Priority) -> bool:
+        return self.more_is_coming[priority] and not self.is_flushing
 
     def _due_times(self, priority: Priority) -> list[tuple[Hashable, float]]:
         groups = self._groups[priority]
@@ -169,10 +169,10 @@ class Scheduler:
 
     def _due_at(self, priority: Priority, key: Hashable) -> float:
         policy, group = self._policy, self._groups[priority][key]
-        # Suspects wait for nothing: more may not be fetched until they have made room.
+        # Suspects wait for nothing: more may not be claimed until they have made room.
         if group.load >= policy.max_rows or group.requests[0].attempt.number:
             return -math.inf
-        if self._awaits_fetch(priority):
+        if self._awaits_more(priority):
             return math.inf
         low = self._groups["low"].get(key) if priority == "normal" else None
         load = group.load + (low.load if low else 0)

@@ -10,7 +10,7 @@ from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.consumer import MAX_SCRIPT_BYTES, Consumer, Refusal
 from tensorq_broker.queue.payloads import MIN_BYTES
 from tensorq_broker.queue.records import ErrorCode
-from tensorq_broker.queue.settling import Attempt, Outcome, with_failures_joined
+from tensorq_broker.queue.settling import UNSTARTED, Attempt, Outcome, with_failures_joined
 from tensorq_broker.transport.backoff import persist
 
 from ..admission.requests import Checked, singles_of
@@ -54,7 +54,7 @@ class Attempts:
             failures = [
                 f for entry, why in refusals.items() for f in self._drop(singles[entry], why)
             ]
-            self.settle(failures, Attempt())
+            self.settle(failures, UNSTARTED)
             bundles = [part for bundle in bundles for part in bundle.without(refusals)]
         arrivals = [each for bundle in bundles for each in bundle.arrivals()]
         self._meter.started(now, arrivals, version)

@@ -5,7 +5,7 @@ from itertools import islice
 
 from tensorq_broker.wire.tensors import Tensors
 
-from ..admission.packs import Pack
+from ..admission.packs import CheckedPack
 from ..admission.served import ServedSignature
 from ..model.merging import Verdict
 from ..model.protocol import OutOfMemory, StepError
@@ -45,7 +45,9 @@ def isolate(
     return [StepResult(1, rows, str(error) or type(error).__name__)]
 
 
-def isolate_parts(served: ServedSignature, inputs: Tensors, pack: Pack, message: str) -> StepResult:
+def isolate_parts(
+    served: ServedSignature, inputs: Tensors, pack: CheckedPack, message: str
+) -> StepResult:
     """For a pack that has raised by itself: note its bad parts, and give the others' outputs."""
     rows, places = pack.part_rows, iter(pack.remaining)
     parts = [cut(inputs, start, start + rows) for start in range(0, count_rows(inputs), rows)]

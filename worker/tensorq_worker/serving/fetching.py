@@ -13,7 +13,7 @@ from ..admission.requests import too_large
 from ..execution.leases import Leases
 from ..telemetry import log
 
-# An entry, and the attempts that it has had if it is a suspect.
+# Entries, and the attempts that they have had; `None` unless they are suspects.
 Claimed = tuple[Bundle, int | None]
 
 _RETRY_SECONDS = 0.25

@@ -11,7 +11,7 @@ from tensorq_broker.errors import Unavailable
 from tensorq_broker.queue.bundles import Bundle
 from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.keys import Priority
-from tensorq_broker.queue.settling import Attempt, Outcome
+from tensorq_broker.queue.settling import UNSTARTED, Attempt, Outcome
 from tensorq_broker.transport.backoff import pauses
 
 from ..admission.lineup import Lineup
@@ -47,11 +47,11 @@ class Intake:
     runner: Runner
     gate: Gate
     meter: Meter
-    current: Callable[[], Lineup]
+    current_lineup: Callable[[], Lineup]
     stopping: threading.Event
 
     def __post_init__(self) -> None:
-        self._settings = self.current().serving.settings
+        self._settings = self.current_lineup().serving.settings
         self._suspects = Suspects(self._settings)
         self._fetcher = Fetcher(self.consumer, self.leases, self._settings.max_request_bytes)
         # What an entry is expected to bring. Until one is seen, they are claimed singly.
@@ -98,9 +98,7 @@ class Intake:
             self.priority, count, None if is_polling else self._block_ms()
         )
         self._more_is_coming = sum(map(len, bundles)) == count
-        self._take_in(
-            [(bundle, bundle.options.attempts or None) for bundle in self.leases.hold(bundles)]
-        )
+        self._take_in(list(map(_as_claimed, self.leases.hold(bundles))))
         if is_polling and not bundles:
             self.stopping.wait(_SHORT_TICK)
 
@@ -120,6 +118,7 @@ class Intake:
         return round(_SHORT_TICK * 1000) if self.handoff.is_empty() else None
 
     def _take_in(self, claimed: list[Claimed]) -> None:
+        """Check new requests and hand them off. Suspects, and entries with payloads, come later."""
         if self.stopping.is_set():
             self.leases.release(bundle for bundle, _ in claimed)  # They are handed back.
             return
@@ -130,11 +129,11 @@ class Intake:
                 bundles.append(bundle)
             elif bundle.options.parts:  # Its client sends the parts again, as suspects.
                 lost = Outcome.failure(bundle, "worker_lost", "the pack's worker died or stalled")
-                self.attempts.settle([lost], Attempt())
+                self.attempts.settle([lost], UNSTARTED)
             else:
                 self._suspects.add([(one, attempts) for one in bundle.each()])
         if bundles:
-            lineup = self.current()
+            lineup = self.current_lineup()
             for version, own in self._route(bundles, lineup).items():
                 with self.gate:
                     requests += self._admit(own, version, lineup)
@@ -147,7 +146,7 @@ class Intake:
     def _route(self, bundles: list[Bundle], lineup: Lineup) -> dict[Version, list[Bundle]]:
         routes, strays = lineup.route(bundles)
         if strays:
-            self.attempts.settle(pass_on(strays, lineup, self.consumer, self.leases), Attempt())
+            self.attempts.settle(pass_on(strays, lineup, self.consumer, self.leases), UNSTARTED)
         return routes
 
     def _admit(self, bundles: list[Bundle], version: Version, lineup: Lineup) -> list[Checked]:
@@ -189,7 +188,7 @@ class Intake:
             self.meter.reclaims += count + len(suspects)
             log.info("reclaimed", model=model, unstarted=count, suspects=len(suspects))
             self._more_is_coming = True
-            self._take_in([*suspects, *((one, one.options.attempts or None) for one in unstarted)])
+            self._take_in([*suspects, *map(_as_claimed, unstarted)])
         if taken.unused_payloads and self.priority == "low":  # This intake can best afford a wait.
             self.consumer.payloads.sweep()
         return has_found
@@ -209,7 +208,7 @@ class Intake:
         if self.stopping.is_set():
             self.leases.release(suspects)
             return []
-        lineup, requests = self.current(), []
+        lineup, requests = self.current_lineup(), []
         for version, own in self._route(suspects, lineup).items():
             attempt, refused = self.attempts.start(own, version.number, number)
             started = [one for one in own if one.entry_ids[0] not in refused]
@@ -219,3 +218,8 @@ class Intake:
                     request.attempt, refused = self.attempts.start([request.bundle], other, number)
                 requests += [] if refused else [request]
         return requests
+
+
+def _as_claimed(bundle: Bundle) -> Claimed:
+    """An unstarted entry is a suspect only if it has spent attempts before, as part of a pack."""
+    return bundle, bundle.options.attempts or None

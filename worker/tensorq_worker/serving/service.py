@@ -9,7 +9,7 @@ from functools import partial
 
 from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.consumer import Consumer
-from tensorq_broker.queue.keys import PRIORITIES
+from tensorq_broker.queue.keys import PRIORITIES, Priority
 
 from ..admission.lineup import Lineup
 from ..admission.requests import Checked
@@ -70,17 +70,7 @@ class Service:
         self._runner = Runner(self._attempts, meter, policy, turn)
         self._shadowing: Shadowing | None = None
         self._adopt(lineup)
-        parts = (
-            consumer,
-            self._leases,
-            self._attempts,
-            self._handoff,
-            self._runner,
-            gate,
-            self.meter,
-        )
-        intakes = [Intake(p, *parts, lambda: self.lineup, self._stopping) for p in PRIORITIES]
-        self._intakes = [self._thread(f"claim-{each.priority}", each.run) for each in intakes]
+        self._intakes = [self._thread(f"claim-{p}", self._intake(p).run) for p in PRIORITIES]
         # One more than may step at once: it starts or settles a batch while the others step.
         self._runners = [self._thread("run", self._run) for _ in range(settings.concurrency + 1)]
         self._keeper = self._thread("renew", self._keep_leases)
@@ -138,6 +128,20 @@ class Service:
                 self._join([self._keeper], time.monotonic() + 1)
             if leave and not self._has_left:
                 self._leave()
+
+    def _intake(self, priority: Priority) -> Intake:
+        return Intake(
+            priority=priority,
+            consumer=self.consumer,
+            leases=self._leases,
+            attempts=self._attempts,
+            handoff=self._handoff,
+            runner=self._runner,
+            gate=self._gate,
+            meter=self.meter,
+            current_lineup=lambda: self.lineup,
+            stopping=self._stopping,
+        )
 
     def _adopt(self, lineup: Lineup) -> None:
         versions = lineup.every_version

@@ -17,6 +17,7 @@ local stream, stats, dead, unused, failures, failed_inputs = unpack(KEYS, 1, 6)
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
 local details, entries = cjson.decode(ARGV[8]), arguments(9, tonumber(ARGV[9]))
 local counters, packs, payloads = details.counters, details.packs, details.payloads
+-- Request i has the record KEYS[records_at + i], and the value ARGV[values_at + i].
 local records_at, values_at = 6, 9 + #entries
 local kept_at = #ARGV - (details.failures and details.failures.keep or 0)
 
@@ -132,7 +133,9 @@ local function list_failures(given, unsettled)
   if given.keep > 0 then call('PEXPIRE', failed_inputs, given.ttl_ms) end
 end
 
-local unsettled, at, key_at = {}, 0, records_at + #entries
+local unsettled = {}
+local at = 0 -- How many requests the earlier groups have.
+local key_at = records_at + #entries -- The last of KEYS that has been used.
 
 local function next_key()
   key_at = key_at + 1

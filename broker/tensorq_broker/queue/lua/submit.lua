@@ -11,9 +11,10 @@
 -- A repeat finds the record, and returns the same entry id.
 local streams = {normal = KEYS[1], low = KEYS[2]}
 local max_backlog, id_at = tonumber(ARGV[1]), ARGV[2] + 1
-local completions_at = 2 + ARGV[3]
+local last_record_at = 2 + ARGV[3]
+local completions_at = last_record_at
 
-local any_exists = call('EXISTS', unpack(KEYS, 3, completions_at)) > 0
+local any_exists = call('EXISTS', unpack(KEYS, 3, last_record_at)) > 0
 local replies, sub, try = {}, string.sub, redis.pcall
 
 -- Returns nothing unless the id is in use.

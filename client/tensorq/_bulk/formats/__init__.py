@@ -1,7 +1,4 @@
-"""The readers of input formats, and the writers of the output.
-
-To add an input format, write a `Reader` and list its endings in `_READERS`.
-"""
+"""The readers of input formats, and the writers of the output."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,6 +24,10 @@ _READERS: dict[str, type[Reader]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonLinesReader),
     **dict.fromkeys((".tfrecord", ".tfrecords"), TfRecordReader),
 }
+_ENDINGS_OF_FORMAT_1 = (
+    *(".npy", ".npz", ".parquet", ".pq", ".csv", ".tsv"),
+    *(".jsonl", ".ndjson", ".tfrecord", ".tfrecords"),
+)
 # These name the compression inside a Parquet file, which its reader undoes.
 _PARQUET_CODECS = ("gzip", "gz", "snappy", "zstd", "zst", "brotli", "lz4")
 _READ_AHEAD = 2**22
@@ -45,8 +46,8 @@ def ending_of(path: str) -> str | None:
 def is_named_as_in_format_1(path: str) -> bool:
     """Whether a bulk worker that knows only plan format 1 opens a file of this name rightly."""
     name, ending = shown(path).lower(), ending_of(path) or ""
-    is_parquet = _READERS.get(ending) is ParquetReader
-    return ending != ".json" and (name if is_parquet else name.removesuffix(".gz")).endswith(ending)
+    name = name if _READERS.get(ending) is ParquetReader else name.removesuffix(".gz")
+    return ending in _ENDINGS_OF_FORMAT_1 and name.endswith(ending)
 
 
 @contextmanager
@@ -57,9 +58,7 @@ def open_reader(fs: Any, path: str, known: Known) -> Iterator[Reader]:
             "to score each file as one row, pass --files"
         )
     kind, compression = _READERS[ending], infer_compression(shown(path))
-    # These readers ask for just the ranges that they need. Reading ahead of each would fetch a
-    # remote file many times over.
-    seeks = kind in (ParquetReader, NumpyReader) and not compression
+    seeks = kind.seeks and not compression
     options = {"cache_type": "none"} if seeks else {"block_size": _READ_AHEAD}
     with ExitStack() as stack:
         file = stack.enter_context(fs.open(path, "rb", **options))

@@ -60,6 +60,8 @@ class _Stored:
 class NumpyReader(Reader):
     """The columns are an archive's arrays, or a structured array's fields, or the one array."""
 
+    seeks = True
+
     def __init__(self, file: File, known: Known, ending: str) -> None:
         is_archive = file.read(2) == b"PK"
         file.seek(0)

@@ -17,6 +17,8 @@ _SAMPLE_ROWS = 32
 
 
 class ParquetReader(Reader):
+    seeks = True
+
     def __init__(self, file: File, known: Known, ending: str) -> None:
         # With a buffer size, a row group is streamed rather than read whole.
         self._parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)

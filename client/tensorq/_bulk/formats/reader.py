@@ -54,11 +54,15 @@ class Piece(NamedTuple):
     """Consecutive rows of one file that fit in a chunk."""
 
     rows: int
-    offset: int
+    offset: int  # Where the first row begins. `read` gets it back, as the chunk's.
     size: float  # In bytes, about.
 
 
 class Reader:
+    """The base class of each format. A subclass sets `names` and `in_order` when it is made."""
+
+    # It asks for just the ranges that it needs, so reading ahead would fetch a file many times.
+    seeks = False
     names: Sequence[str]  # Every column that can be asked for.
     in_order: Sequence[str]  # Those that feed a model's only input, unless others are named.
     empty_lines: Sequence[int] = ()  # Where `pieces` passed over an empty row.
@@ -73,6 +77,7 @@ class Reader:
         return {}
 
     def pieces(self, max_rows: int) -> list[Piece]:
+        """Cut all of the file's rows into pieces, in order. Called once, to make the plan."""
         raise NotImplementedError
 
     def read(self, chunk: Chunk, fed: Collection[Fed], carried: Collection[str]) -> Block:
