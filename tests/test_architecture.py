@@ -25,7 +25,7 @@ def test_a_predict_passes_through_every_function_that_is_listed(serve, client):
         threading.setprofile(None)
         sys.setprofile(None)
     page = (ROOT / "docs/architecture.md").read_text()
-    stages = re.findall(r"^\| \d+ \| `(\S+)` \|(.*?)\|", page, re.MULTILINE)
+    stages = re.findall(r"^\| \d+ \|[^|]+\| `(\S+)` \|(.*?)\|", page, re.MULTILINE)
     listed = {(ROOT / file, name) for file, names in stages for name in re.findall(r"\w+", names)}
     assert listed
     assert listed <= {(Path(file), name) for file, name in called}

@@ -65,7 +65,7 @@ class Producer:
         With `as_payloads`, large inputs are written beside the queue. Each payload expires unless
         an entry comes to name it, so a client that dies half-way leaves nothing for good.
         """
-        sent = list(map(self._beside_queue, requests)) if as_payloads else requests
+        sent = list(map(self._as_payload, requests)) if as_payloads else requests
         reply = ",".join([self._add(some, max_backlog) for some in _in_scripts(sent)])
         replies = reply.split(",")
         if not as_payloads and "/" not in reply:
@@ -158,7 +158,7 @@ class Producer:
                 keys.append(self._keys.completions(terms.options.notify))
         return str(self._link.run(scripts.SUBMIT, keys, arguments).decode())
 
-    def _beside_queue(self, request: Submission) -> Submission:
+    def _as_payload(self, request: Submission) -> Submission:
         if len(request.inputs) < payloads.MIN_BYTES or request.terms.is_plain:
             return request
         try:

@@ -19,7 +19,7 @@ from .records import ErrorCode
 # A record's field for the outputs, or an error code. `unpacked` is only for packs.
 OutcomeKind = Literal["outputs", "outputs_json", "outputs_payload", "unpacked"] | ErrorCode
 
-# Outputs up to this size are sent inside the wake-up, which saves the client a round trip.
+# A wake-up carries up to this much of outputs, which saves the client a round trip.
 _MAX_INLINE_BYTES = 2**16
 # An outcome is settled in one script, which may have to move its inputs.
 _MAX_JOINED_BYTES = 2**12

@@ -1,6 +1,6 @@
 """One model's traffic. Callers `add` calls, and one thread takes them to Redis in each `_round`.
 
-A second thread, the listener, reads this client's inbox and gives each wake-up to `_deliver`.
+A second thread, in `_listen`, hears from Redis which requests have settled.
 """
 
 import threading
@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from tensorq_broker.admin.inspector import Inspector
-from tensorq_broker.errors import Refused, Unavailable
+from tensorq_broker.errors import Malformed, Refused, Unavailable
 from tensorq_broker.queue.inbox import Inbox, WakeUp
 from tensorq_broker.queue.keys import Keys
 from tensorq_broker.queue.producer import Producer
@@ -21,7 +21,6 @@ from tensorq_broker.transport.backoff import pauses
 from .. import _errors as errors
 from .calls import Call, finish
 from .collector import Collector
-from .listener import Listener
 from .polling import Polling
 from .sender import Sender
 from .tickets import Policy, Tickets
@@ -30,6 +29,7 @@ T = TypeVar("T")
 
 _IDLE_SECONDS = 5.0  # With no call for this long, the threads end and the inbox is deleted.
 _TIDY_EVERY = 0.2
+_LISTEN_MS = 1000
 _FREE_AT = 100  # Records. Freed soon, they are still in Redis's cache, and hold it up only briefly.
 
 
@@ -106,6 +106,7 @@ class Channel:
             thread.join(deadline - time.monotonic())
 
     def _rouse(self) -> None:
+        """Start or wake the channel's thread, which then makes a `_round`."""
         with self._tickets.lock:
             self._is_roused = not self._closed.is_set()
             if self._is_roused and self._thread is None:
@@ -114,8 +115,12 @@ class Channel:
         self._work.set()
 
     def _run(self) -> None:
-        with Listener(self._inbox, self._deliver, self.look_at) as listener:
-            self._serve(listener)
+        has_ended = threading.Event()
+        listen = partial(self._listen, has_ended)
+        try:
+            self._serve(threading.Thread(target=listen, name="tensorq-listener", daemon=True))
+        finally:
+            has_ended.set()
         with suppress(Unavailable, Refused):
             while not self.outage and (self._tickets.to_cancel or self._tickets.to_free):
                 self._collector.cancel_some()
@@ -128,7 +133,7 @@ class Channel:
         if self._new:  # It came while this thread was ending.
             self._rouse()
 
-    def _serve(self, listener: Listener) -> None:
+    def _serve(self, listener: threading.Thread) -> None:
         tickets, failing_since, waits = self._tickets, None, pauses()
         while not self._closed.is_set():
             self._work.clear()
@@ -153,7 +158,7 @@ class Channel:
             elif not self._work.wait(_IDLE_SECONDS):
                 return
 
-    def _round(self, listener: Listener, now: float) -> None:
+    def _round(self, listener: threading.Thread, now: float) -> None:
         """One round trip for each kind of work that is due."""
         tickets, collector = self._tickets, self._collector
         with tickets.lock:
@@ -162,7 +167,7 @@ class Channel:
             new = self._taking_in = _emptied(self._new)
         try:
             if new:
-                if any(call.purpose != "submit" for call in new):
+                if not listener.ident and any(call.purpose != "submit" for call in new):
                     listener.start()
                 self._sender.take_in(new, now)
         finally:
@@ -198,6 +203,18 @@ class Channel:
         due = min(self._polling.due_at, self._tidy_at)
         retry_at = self._sender.retry_at if tickets.without_room else due
         return min(due, retry_at) - time.monotonic()
+
+    def _listen(self, has_ended: threading.Event) -> None:
+        """Read the inbox, for all callers. Whatever this misses, polling finds later."""
+        waits = pauses()
+        while not has_ended.is_set():
+            try:
+                self._deliver(self._inbox.read(_LISTEN_MS))
+                waits = pauses()
+            except (Unavailable, Refused, Malformed):
+                has_ended.wait(next(waits))
+                self.look_at()
+        self._inbox.link.drop_idle_connections()
 
     def _deliver(self, wake_ups: list[WakeUp]) -> None:
         with self._tickets.lock:

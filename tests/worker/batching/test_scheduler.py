@@ -68,7 +68,7 @@ def test_shapes_group_whether_adjacent_or_not_and_the_oldest_goes_first():
 def test_a_large_request_goes_in_pieces_unless_it_must_run_whole():
     scheduler = holding(checked(20), checked(20, at=1, group=None))
     batches = [scheduler.take(9) for _ in range(4)]
-    assert [(b.rows, b.span) for b in batches] == [
+    assert [(b.rows, b.piece) for b in batches] == [
         (8, (0, 8)),
         (20, None),
         (8, (8, 16)),

@@ -32,6 +32,11 @@ class Checked:
     pack: CheckedPack | None = None
 
     @property
+    def is_mergeable(self) -> bool:
+        """Its rows are independent, so they may also be cut up, or spread over replicas."""
+        return self.group is not None
+
+    @property
     def rows(self) -> int:
         return self.form.rows * len(self.bundle.inputs)
 
@@ -95,7 +100,7 @@ def too_large(size: int, limit: int) -> Malformed:
 def _admit_together(bundle: Bundle, version: Version, now: float) -> Checked | None:
     with suppress(Exception):  # They are then checked one by one, to find the bad one.
         first = _admit_alone(bundle.slice(0, 1), version, now)
-        shares_steps = first.group is not None and first.rows < version.settings.max_batch_size
+        shares_steps = first.is_mergeable and first.rows < version.settings.max_batch_size
         if shares_steps and (inputs := first.served.fitter.fit_alike(bundle.inputs)):
             return Checked(bundle, first.served, inputs, first.form, first.group, now)
     return None

@@ -1,6 +1,6 @@
 """The bounded hand-off between the threads that claim and the threads that run.
 
-An intake calls `add`. A runner's thread waits in `take`, and gives each batch to `Runner.run`.
+An intake calls `add`, and a runner waits in `take`.
 """
 
 import math
@@ -27,6 +27,7 @@ class Handoff:
     def __init__(self, policy: BatchPolicy, clock: Callable[[], float]) -> None:
         self.last_step_seconds: float | None = None
         self.one_at_a_time = False  # For a model that writes state.
+        self.policy = policy
         self._concurrency = policy.concurrency
         self._scheduler = Scheduler(policy)
         self._clock = clock

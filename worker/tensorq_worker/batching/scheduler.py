@@ -25,7 +25,7 @@ class BatchPolicy:
 
     def is_long(self, request: Checked) -> bool:
         """Whether it is cut into pieces, one for each step."""
-        return request.group is not None and request.form.rows > self.max_rows
+        return request.is_mergeable and request.form.rows > self.max_rows
 
     def step_rows(self, request: Checked) -> int:
         """Fewer than `max_rows` if outputs are large. Half of `max_bytes` is for the running
@@ -33,7 +33,7 @@ class BatchPolicy:
         fitting = int(self.max_bytes / 2 / max(request.output_row_bytes, 1))
         return max(1, min(self.max_rows, fitting))
 
-    def next_span(self, request: Checked) -> tuple[int, int]:
+    def next_piece(self, request: Checked) -> tuple[int, int]:
         """Move a long request on by one piece, and return that piece's rows."""
         start = request.next_row
         request.next_row = min(start + self.step_rows(request), request.rows)
@@ -43,11 +43,11 @@ class BatchPolicy:
 class Batch(NamedTuple):
     requests: list[Checked]
     rows: int
-    span: tuple[int, int] | None = None  # For a piece of a long request: which of its rows to run.
+    piece: tuple[int, int] | None = None  # Of a long request: which of its rows to run.
 
     @property
     def is_continued(self) -> bool:
-        return self.span is not None and self.span[1] < self.requests[0].rows
+        return self.piece is not None and self.piece[1] < self.requests[0].rows
 
 
 @dataclass
@@ -194,7 +194,7 @@ class Scheduler:
         if ahead and request.next_row:
             return None
         self._last_was_piece, self._last_was_oldest = True, not self._last_was_oldest
-        start, stop = self._policy.next_span(request)
+        start, stop = self._policy.next_piece(request)
         if stop == request.rows:
             waiting.remove(request)
             self._bytes[priority] -= request.size
@@ -235,4 +235,4 @@ class Scheduler:
 
 
 def load_of(request: Checked, max_rows: int) -> int:
-    return max_rows if request.group is None else request.rows
+    return request.rows if request.is_mergeable else max_rows

@@ -69,9 +69,9 @@ class Attempts:
         self._leases.release(request.bundle for request in requests)
 
     def settle(self, outcomes: Iterable[Outcome], attempt: Attempt) -> None:
-        """Settle outcomes of one priority, in calls that are too small to stall Redis."""
-        call: list[Outcome] = []
-        call_size = 0
+        """Settle outcomes of one priority, in scripts that are too small to stall Redis."""
+        together: list[Outcome] = []
+        together_size = 0
         for outcome in with_failures_joined(outcomes):
             if len(outcome.values[0]) > MAX_RESULT_BYTES:
                 sizes = f"{len(outcome.values[0]):,} bytes; the limit is {MAX_RESULT_BYTES:,}"
@@ -80,17 +80,17 @@ class Attempts:
                 outcome = outcome.with_failures_listed(self._settings.keep_failed_inputs)
             is_large = outcome.kind == "outputs" and len(outcome.values[0]) >= MIN_BYTES
             if is_large and outcome.bundle.options.accepts == "payload":
-                outcome = self._beside_queue(outcome)
+                outcome = self._as_payloads(outcome)
             # The script copies a lost request's inputs to the dead stream.
             moved = outcome.bundle.inputs if outcome.kind == "worker_lost" else outcome.values
             size = sum(map(len, moved))
             size += sum([len(failed.kept) for failed in outcome.listed])
-            if call_size + size > MAX_SCRIPT_BYTES:
-                self._settle(call, attempt)
-                call, call_size = [], 0
-            call.append(outcome)
-            call_size += size
-        self._settle(call, attempt)
+            if together_size + size > MAX_SCRIPT_BYTES:
+                self._settle(together, attempt)
+                together, together_size = [], 0
+            together.append(outcome)
+            together_size += size
+        self._settle(together, attempt)
 
     def _settle(self, outcomes: Sequence[Outcome], attempt: Attempt) -> None:
         if not outcomes:
@@ -116,7 +116,7 @@ class Attempts:
             with suppress(Unavailable):  # They stay noted, for any worker to delete.
                 self._consumer.payloads.sweep(unused)
 
-    def _beside_queue(self, outcome: Outcome) -> Outcome:
+    def _as_payloads(self, outcome: Outcome) -> Outcome:
         """Write large outputs as payloads, which expire just after their records."""
         ttl_ms = (outcome.bundle.options.result_ttl_ms or self._consumer.result_ttl_ms) + 1000
         try:

@@ -5,19 +5,21 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby, islice
 from operator import attrgetter
 
 from tensorq_broker.wire.tensors import Tensors
 
 from ..admission.requests import Checked, singles_of
-from ..batching.scheduler import Batch, BatchPolicy
+from ..batching.handoff import Handoff
 from ..model.protocol import StepError
 from ..model.replicas import size_of
 from ..model.rows import cut
 from ..telemetry.meter import Meter
 from ..telemetry.spans import trace_step
 from .attempts import MAX_RESULT_BYTES, Attempts
+from .gate import Gate
 from .isolation import isolate, isolate_parts
 from .outcomes import outcomes_of
 from .step import StepResult, merge, rejoin, run_once
@@ -51,30 +53,44 @@ class _Progress:
 class Runner:
     def __init__(
         self,
+        handoff: Handoff,
         attempts: Attempts,
         meter: Meter,
-        policy: BatchPolicy,
+        gate: Gate,
         turn: AbstractContextManager[None],
+        on_failure: Callable[[BaseException], None],
     ) -> None:
         # Is shown each step that did not raise: its requests, inputs and outputs.
         self.onlooker: Callable[[list[Checked], Tensors, Tensors], None] | None = None
+        self._handoff = handoff
+        self._gate = gate
         self._turn = turn
+        self._on_failure = on_failure
         self._attempts = attempts
         self._meter = meter
-        self._policy = policy
-        slots = policy.concurrency
+        self._policy = handoff.policy
+        slots = handoff.policy.concurrency
         self._slots = threading.Semaphore(slots) if slots > 1 else threading.Lock()
         self._one_at_a_time = threading.Lock()
         self._progress: dict[Checked, _Progress] = {}
 
-    def run(self, batch: Batch, step_ended: StepEnded) -> None:
-        """Calls `step_ended` once, as soon as the replicas are free again."""
-        if batch.span is not None:
-            self._run_piece(batch.requests[0], batch.span, step_ended)
-        elif requests := self._start(batch.requests):
-            self._run_started(requests, step_ended)
-        else:
-            step_ended(None)
+    def run_next(self) -> bool:
+        """Wait for a batch, and run it. Each runner's thread repeats this until it is false."""
+        if not (batch := self._handoff.take()):
+            return False
+        step_ended = partial(self._handoff.step_ended, batch)  # Once the replicas are free again.
+        with self._gate:
+            try:
+                if batch.piece is not None:
+                    self._run_piece(batch.requests[0], batch.piece, step_ended)
+                elif requests := self._start(batch.requests):
+                    self._run_started(requests, step_ended)
+                else:
+                    step_ended(None)
+            except BaseException as error:
+                self._on_failure(error)  # A last attempt that waits at the gate must hear first.
+        self._handoff.settled()
+        return True
 
     def run_alone(self, request: Checked, should_stop: Callable[[], bool]) -> None:
         """Run a started request on this thread, in as many steps as it needs."""
@@ -85,7 +101,7 @@ class Runner:
             if should_stop() and self._attempts.may_undo:
                 self._attempts.undo([request])
                 return
-            self._run_piece(request, self._policy.next_span(request), lambda _: None)
+            self._run_piece(request, self._policy.next_piece(request), lambda _: None)
 
     def _start(self, requests: list[Checked]) -> list[Checked]:
         """Returns those that may run. Suspects were started before they were decoded."""
@@ -108,8 +124,9 @@ class Runner:
         for result in results:
             self._settle(list(islice(remaining, result.requests)), result)
 
-    def _run_piece(self, request: Checked, span: tuple[int, int], step_ended: StepEnded) -> None:
-        rows = span[1] - span[0]
+    def _run_piece(self, request: Checked, piece: tuple[int, int], step_ended: StepEnded) -> None:
+        start, stop = piece
+        rows = stop - start
         progress = self._progress.setdefault(request, _Progress(request.rows))
         with progress.lock:
             progress.is_over |= not self._start([request])
@@ -117,11 +134,11 @@ class Runner:
         if progress.is_over:
             step_ended(None)
         else:
-            part = replace(request, inputs=cut(request.inputs, *span))
+            part = replace(request, inputs=cut(request.inputs, start, stop))
             pieces = self._step([part], rows, step_ended)
         with progress.lock:
-            for piece in pieces:
-                progress.add(span[0], piece, request)
+            for result in pieces:
+                progress.add(start, result, request)
             progress.rows_left -= rows
             if progress.rows_left:
                 return
@@ -136,7 +153,7 @@ class Runner:
     def _step(self, requests: list[Checked], rows: int, step_ended: StepEnded) -> list[StepResult]:
         """One result for all of `requests`; or, if the step raises, results that count singles."""
         first = requests[0]
-        served, may_spread = first.served, first.group is not None
+        served, may_spread = first.served, first.is_mergeable
         slot = self._one_at_a_time if served.writes_state else self._slots
         began, has_raised = time.monotonic(), False
         try:
@@ -183,7 +200,7 @@ class Runner:
 
 
 def _isolate(singles: list[Checked], rows: int, error: StepError) -> list[StepResult]:
-    served, may_spread, at = singles[0].served, singles[0].group is not None, 0
+    served, may_spread, at = singles[0].served, singles[0].is_mergeable, 0
     results = isolate(served, [one.inputs for one in singles], rows, may_spread, error)
     for place, result in enumerate(results):
         one, at = singles[at], at + result.requests

@@ -20,12 +20,12 @@ from ..admission.served import Version
 from ..batching.handoff import Handoff
 from ..batching.scheduler import load_of
 from ..execution.attempts import Attempts
+from ..execution.gate import Gate
 from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
 from ..telemetry.meter import Meter
 from .fetching import Claimed, Fetcher
-from .gate import Gate
 from .strays import pass_on
 from .suspects import Suspects
 

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 
 from tensorq_broker.errors import Refused, Unavailable
 from tensorq_broker.queue.consumer import Consumer
@@ -17,12 +16,12 @@ from ..admission.served import Version
 from ..batching.handoff import Handoff
 from ..batching.scheduler import BatchPolicy
 from ..execution.attempts import Attempts
+from ..execution.gate import Gate
 from ..execution.isolation import check_replicas
 from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
 from ..telemetry.meter import Meter
-from .gate import Gate
 from .intake import Intake
 from .reporting import heartbeat_of
 from .shadowing import Shadowing
@@ -67,7 +66,7 @@ class Service:
             settings.concurrency,
         )
         self._handoff = Handoff(policy, consumer.now)
-        self._runner = Runner(self._attempts, meter, policy, turn)
+        self._runner = Runner(self._handoff, self._attempts, meter, gate, turn, self._note_failure)
         self._shadowing: Shadowing | None = None
         self._adopt(lineup)
         self._intakes = [self._thread(f"claim-{p}", self._intake(p).run) for p in PRIORITIES]
@@ -206,21 +205,20 @@ class Service:
         return threading.Thread(target=self._guarded, args=(body,), name=name, daemon=True)
 
     def _guarded(self, body: Callable[[], None]) -> None:
-        """Once anything has failed, no more requests are claimed."""
         try:
             body()
         except BaseException as error:
-            if not self._attempts.abandoned.is_set():
-                self.failure = self.failure or error
-            self._stopping.set()
+            self._note_failure(error)
+
+    def _note_failure(self, error: BaseException) -> None:
+        """Once anything has failed, no more requests are claimed."""
+        if not self._attempts.abandoned.is_set():
+            self.failure = self.failure or error
+        self._stopping.set()
 
     def _run(self) -> None:
-        while not self.failure and (batch := self._handoff.take()):
-            step_ended = partial(self._handoff.step_ended, batch)
-            with self._gate:  # A last attempt that waits at the gate must hear of a failure first.
-                self._guarded(partial(self._runner.run, batch, step_ended))
-            self._handoff.settled()
-            del batch, step_ended  # Or an idle thread would keep a retired version alive.
+        while not self.failure and self._runner.run_next():
+            pass
 
     def _keep_leases(self) -> None:
         while not self._attempts.abandoned.wait(self._leases.renew_every):

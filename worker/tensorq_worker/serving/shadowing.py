@@ -16,13 +16,13 @@ from tensorq_broker.wire.tensors import Tensors
 from ..admission.lineup import Shadow
 from ..admission.requests import Checked
 from ..batching.handoff import Handoff
+from ..execution.gate import Gate
 from ..execution.step import merge, run_once
 from ..model.comparing import compare
 from ..model.replicas import size_of
 from ..model.rows import cut
 from ..telemetry import log
 from ..telemetry.meter import Meter
-from .gate import Gate
 
 # Steps that wait for room. Past either limit, a step is not compared.
 _MAX_STEPS, _MAX_BYTES = 64, 16 * 2**20

@@ -18,10 +18,10 @@ from ..admission.lineup import Lineup
 from ..admission.served import Version
 from ..config.settings import Settings
 from ..execution.fairness import Devices, Turn
+from ..execution.gate import Gate
 from ..execution.isolation import Broken
 from ..telemetry import log
 from ..telemetry.meter import Meter
-from .gate import Gate
 from .resting import FEW_MODELS, Resting
 from .service import Service
 

@@ -12,6 +12,7 @@
 -- of which the value is the message. If it has `ids`, a wake-up goes to the next inbox in KEYS; if it
 -- also has `sizes`, the wake-up carries the outputs.
 -- Returns the entries that this call did not settle.
+-- An ordinary result takes the last loop, which calls `succeed` and `tell`.
 -- A repeated call writes nothing, because the worker no longer owns the entries.
 local stream, stats, dead, unused, failures, failed_inputs = unpack(KEYS, 1, 6)
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
@@ -59,7 +60,7 @@ local function bury(entry, id, attempts, message)
     end
   end
   call(unpack(command))
-  payloads[entry] = nil -- The letter keeps it, for a replay.
+  payloads[entry] = nil -- The dead letter keeps it, for a replay.
   trim_dead()
 end
 
