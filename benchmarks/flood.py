@@ -9,7 +9,8 @@ import numpy as np
 from . import servers
 from .report import ratio, row
 
-RATE, SECONDS = 5000, 2
+SECONDS = 2
+RATES = {"msgpack": 5000, "JSON": 1000}  # Both have the wrong shape.
 
 # Each release runs these on its own code. The first prints the p50 and p99 of a loop of calls.
 _GOOD = """
@@ -28,14 +29,15 @@ print(*1000 * np.percentile(times, [50, 99]))
 # Entries are added by a script, 100 times a second, so that the flood's sender takes little CPU.
 _FLOOD = """
 import sys, time, msgpack, redis
-url, rate, seconds, has_ids = sys.argv[1], *map(int, sys.argv[2:])
-bad = msgpack.packb({"dtype": "float32", "shape": [1, 1, 3], "data": bytes(12)})
-fields = "'id', ARGV[3] .. '-' .. i, " * has_ids + "'inputs', ARGV[2], 'result_ttl_ms', 1000"
-script = f"for i = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', {fields}, 'reply', 'r') end"
+url, kind, rate, seconds = *sys.argv[1:3], *map(int, sys.argv[3:])
+bad = ("inputs", msgpack.packb({"dtype": "float32", "shape": [1, 1, 3], "data": bytes(12)}))
+bad = ("inputs_json", "[[[0.3, 1.7, 2.1]]]") if kind == "JSON" else bad
+fields = "'id', ARGV[2] .. '-' .. i, ARGV[3], ARGV[4], 'result_ttl_ms', 1000, 'reply', 'r'"
+script = f"for i = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', {fields}) end"
 server, began = redis.from_url(url), time.monotonic()
 print(flush=True)
 for tick in range(100 * seconds):
-    server.eval(script, 1, "tq:{simulated}:requests", rate // 100, bad, time.time_ns())
+    server.eval(script, 1, "tq:{simulated}:requests", rate // 100, time.time_ns(), *bad)
     time.sleep(max(0, began + (tick + 1) / 100 - time.monotonic()))
 while server.xlen("tq:{simulated}:requests"):
     time.sleep(0.01)
@@ -50,10 +52,10 @@ def _start(code, is_released, *arguments):
     return process
 
 
-def _measure(url, is_released, has_ids):
+def _measure(url, is_released, kind):
     with (
         _start(_GOOD, is_released, url, SECONDS) as good,
-        _start(_FLOOD, is_released, url, RATE, SECONDS, has_ids),
+        _start(_FLOOD, is_released, url, kind, RATES[kind], SECONDS),
     ):
         return list(map(float, good.communicate("\n")[0].split()))
 
@@ -63,9 +65,9 @@ def against_released(rounds):
         urls = {released: stack.enter_context(servers.redis()) for released in (False, True)}
         for released, url in urls.items():
             stack.enter_context(servers.simulated(url, 128, 0, 0, released))
-        for has_ids, kind in enumerate(("without ids", "with ids")):
-            turns = [[_measure(u, r, has_ids) for r, u in urls.items()] for _ in range(rounds)]
+        for kind, rate in RATES.items():
+            turns = [[_measure(u, r, kind) for r, u in urls.items()] for _ in range(rounds)]
             for name, (now, before) in zip(("p50", "p99"), np.array(turns).T, strict=True):
-                title = f"{name} beside {RATE:,} invalid a second, {kind}"
+                title = f"{name} beside {rate:,} bad {kind} a second"
                 row(f"{title}, ms", f"{np.median(now):.1f}", f"was {np.median(before):.1f}")
                 ratio(f"{title} / first release", now, before)

@@ -45,7 +45,7 @@ def _unrounded(value: object) -> Array:
         ) from None
     if array.dtype.kind in "OSUT":
         return _as_objects(value)
-    if array.dtype.name == BFLOAT16:
+    if array.dtype not in DTYPE_NAMES and array.dtype.name == BFLOAT16:  # `name` is slow.
         return array.astype(np.float32)
     dtype = array.dtype.newbyteorder("<")
     if dtype not in DTYPE_NAMES:

@@ -132,3 +132,16 @@ def test_padding_fills_up_to_a_common_length(length, multiple, padded):
 def test_padding_that_does_not_fit_the_model_is_refused(settings):
     with pytest.raises(LoadError, match=r"tensorq\.toml"):
         served_with({"x": spec(None, None)}, **settings)
+
+
+def test_a_refusal_is_remembered_only_if_it_holds_whatever_the_values():
+    fitter = served_with({"x": spec(None, 2, dtype="int8")}).fitter
+    for _ in range(3):
+        with pytest.raises(Malformed, match=r"has shape \(2, 1\)"):
+            fitter.fit_msgpack(codec.encode_inputs(np.array([[1], [2]])))
+        with pytest.raises(Malformed, match="holds 300"):
+            fitter.fit_msgpack(codec.encode_inputs(np.array([[1, 300]])))
+        with pytest.raises(Malformed, match="holds 400"):
+            fitter.fit_msgpack(codec.encode_inputs(np.array([[1, 400]])))
+        inputs, _ = fitter.fit_msgpack(codec.encode_inputs(np.array([[1, 2]])))
+        assert inputs["x"].tolist() == [[1, 2]]

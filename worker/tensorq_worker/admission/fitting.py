@@ -39,6 +39,10 @@ class Form(NamedTuple):
     is_one_row: bool  # It came without the first axis, and its outputs go back without it.
 
 
+class _Misfit(Malformed):
+    """Inputs whose names or shapes are wrong, whatever their values."""
+
+
 class Fitter:
     """Gives a request's inputs as the model takes them, and their form; or raises `Malformed`."""
 
@@ -52,18 +56,24 @@ class Fitter:
         self._composites = {name: spec for name, spec in self._specs.items() if spec.components}
         # For each layout that was checked: its inputs' names and shapes, and its form.
         self._known: dict[Layout, tuple[dict[str, Shape], Form]] = {}
+        self._misfits: dict[Layout, str] = {}  # A faulty caller tends to send many alike.
 
     def fit_msgpack(self, encoded: bytes) -> tuple[Tensors, Form]:
         layout = known_layout(encoded)
         if layout and (known := self._known.get(layout)):
             return self._like(known[0], layout.read(encoded)), known[1]
+        if layout and (message := self._misfits.get(layout)):
+            raise Malformed(message)
         given = codec.decode(encoded)
-        inputs, form = self.fit(given)
+        try:
+            inputs, form = self.fit(given)
+        except _Misfit as misfit:
+            if layout and not self._composites:  # Their values give their shapes.
+                _remember(self._misfits, layout, str(misfit))
+            raise
         is_plain = len(inputs) == len(given) and {*map(type, inputs.values())} == {np.ndarray}
         if is_plain and (layout := known_layout(encoded)):
-            if len(self._known) >= _MAX_KNOWN:
-                self._known.clear()
-            self._known[layout] = ({name: t.shape for name, t in inputs.items()}, form)
+            _remember(self._known, layout, ({name: t.shape for name, t in inputs.items()}, form))
         return inputs, form
 
     def fit_alike(self, encodings: Sequence[bytes]) -> Tensors | None:
@@ -114,7 +124,7 @@ class Fitter:
             takes = f"{self._model} takes {sorted(self._specs)}"
             if self.optional:
                 takes += f", of which {sorted(self.optional)} may be left out"
-            raise Malformed(f"the request has {has}; {takes}")
+            raise _Misfit(f"the request has {has}; {takes}")
         return given
 
     def _given_in_components(self, given: Mapping[str, object]) -> list[str]:
@@ -147,7 +157,7 @@ class Fitter:
 
     def _misfit(self, name: str, problem: str, remedy: str | None = None) -> Malformed:
         message = f"{brief(name)} {problem}; {self._model} takes {self._specs[name]}"
-        return Malformed(f"{message}; {remedy} would fit" if remedy else message)
+        return _Misfit(f"{message}; {remedy} would fit" if remedy else message)
 
     def _ones(self, mask: str, inputs: Tensors) -> Tensor:
         like = next((inputs[n] for n in (*self._padding.fills, *self._specs) if n in inputs), None)
@@ -169,6 +179,12 @@ class Fitter:
         fills = self._padding.fills
         shapes = tuple(inputs[name].shape[2 if name in fills else 1 :] for name in self._specs)
         return Form(rows, shapes, is_one_row)
+
+
+def _remember(known: dict[Layout, _Value], layout: Layout, value: _Value) -> None:
+    if len(known) >= _MAX_KNOWN:
+        known.clear()
+    known[layout] = value
 
 
 def _empty_rows(tensor: Tensor) -> int:
