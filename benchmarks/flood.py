@@ -10,7 +10,7 @@ from . import servers
 from .report import ratio, row
 
 SECONDS = 2
-RATES = {"msgpack": 5000, "JSON": 1000}  # Both have the wrong shape.
+RATES = {"msgpack": 5000, "JSON": 2000}  # Both have the wrong shape.
 
 # Each release runs these on its own code. The first prints the p50 and p99 of a loop of calls.
 _GOOD = """
@@ -31,8 +31,9 @@ _FLOOD = """
 import sys, time, msgpack, redis
 url, kind, rate, seconds = *sys.argv[1:3], *map(int, sys.argv[3:])
 bad = ("inputs", msgpack.packb({"dtype": "float32", "shape": [1, 1, 3], "data": bytes(12)}))
-bad = ("inputs_json", "[[[0.3, 1.7, 2.1]]]") if kind == "JSON" else bad
-fields = "'id', ARGV[2] .. '-' .. i, ARGV[3], ARGV[4], 'result_ttl_ms', 1000, 'reply', 'r'"
+bad = ("inputs_json", "[[[0.3, 1.7, %d.1]]]") if kind == "JSON" else bad
+value = "ARGV[4]:format(math.random(1e6))" if kind == "JSON" else "ARGV[4]"
+fields = f"'id', ARGV[2] .. '-' .. i, ARGV[3], {value}, 'result_ttl_ms', 1000, 'reply', 'r'"
 script = f"for i = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', {fields}) end"
 server, began = redis.from_url(url), time.monotonic()
 print(flush=True)

@@ -84,6 +84,8 @@ def _summary(bundle: Bundle, inputs: bytes) -> str:
     if not inputs or size > (_MAX_PARSED_BYTES if bundle.is_json else _MAX_DECODED_BYTES):
         return f"{size:,} bytes of {form}"
     try:
+        if bundle.is_json and (outline := json_codec.outline(inputs)):
+            return _of_outline(outline)
         return describe((json_codec if bundle.is_json else codec).decode(inputs))
     except Malformed:
         return f"{size:,} bytes that are not tensors in {form}"
@@ -92,6 +94,11 @@ def _summary(bundle: Bundle, inputs: bytes) -> str:
 @lru_cache(maxsize=256)
 def _of_layout(layout: Layout) -> str:
     return describe({s.name: np.broadcast_to(np.zeros((), s.dtype), s.shape) for s in layout.slots})
+
+
+@lru_cache(maxsize=256)
+def _of_outline(outline: bytes) -> str:
+    return describe(json_codec.decode(outline))
 
 
 def _kept(bundle: Bundle, request_id: str, inputs: bytes) -> bytes:

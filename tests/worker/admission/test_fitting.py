@@ -1,11 +1,15 @@
+import json
 import re
 
 import numpy as np
 import pytest
+from hypothesis import example, given, reject
+from hypothesis import strategies as st
 
 from tensorq import Ragged, TensorSpec
 from tensorq_broker.errors import Malformed
-from tensorq_broker.wire import codec, signatures
+from tensorq_broker.queue.failures import describe
+from tensorq_broker.wire import codec, json_codec, signatures
 from tensorq_broker.wire.tensors import Sparse
 from tensorq_worker.model.protocol import LoadError
 from tests.support.models import Function, spec, version_of
@@ -145,3 +149,43 @@ def test_a_refusal_is_remembered_only_if_it_holds_whatever_the_values():
             fitter.fit_msgpack(codec.encode_inputs(np.array([[1, 400]])))
         inputs, _ = fitter.fit_msgpack(codec.encode_inputs(np.array([[1, 2]])))
         assert inputs["x"].tolist() == [[1, 2]]
+
+
+_VALUES = st.recursive(
+    st.integers(-200, 200) | st.integers() | st.floats() | st.text('1."\\,', max_size=3),
+    lambda inner: st.lists(inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(["x1", "x2", "x,1"]), _VALUES, max_size=1)))
+@example([{"x2": [1]}, {"x1": [1]}, {"x1": [[1]]}, {"x1": []}, {"x1": [[]]}])
+def test_earlier_json_never_changes_whether_a_request_is_taken(documents):
+    def verdict(fitter, text):
+        try:
+            return repr(fitter.fit_json(text))
+        except Malformed:
+            return None
+
+    specs = {"x1": spec(None, dtype="int8")}
+    used = served_with(specs).fitter
+    for text in [json.dumps(each).encode(code) for each in documents for code in ("utf8", "utf16")]:
+        assert verdict(used, text) == verdict(served_with(specs).fitter, text)
+
+
+@given(st.dictionaries(st.text('x1."\\', min_size=1), _VALUES, max_size=2))
+def test_an_outline_has_the_names_dtypes_and_shapes_of_its_json(document):
+    text = json.dumps(document).encode()
+    try:
+        described = describe(json_codec.decode(text))
+    except Malformed:
+        reject()
+    assert describe(json_codec.decode(json_codec.outline(text))) == described
+
+
+def test_a_sparse_input_of_the_wrong_shape_does_not_condemn_the_next():
+    fitter = served_with({"x": TensorSpec("float32", (None, 5), sparse=True)}).fitter
+    text = b'{"x": {"indices": [[0, 1]], "values": [2], "shape": [1, %d]}}'
+    with pytest.raises(Malformed, match=r"has shape \(1, 4\)"):
+        fitter.fit_json(text % 4)
+    assert fitter.fit_json(text % 5)[0]["x"].shape == (1, 5)

@@ -26,6 +26,7 @@ from ..model.rows import row_count
 from . import shaping
 from .padding import Padding
 
+_Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 _MAX_KNOWN = 256
@@ -56,20 +57,20 @@ class Fitter:
         self._composites = {name: spec for name, spec in self._specs.items() if spec.components}
         # For each layout that was checked: its inputs' names and shapes, and its form.
         self._known: dict[Layout, tuple[dict[str, Shape], Form]] = {}
-        self._misfits: dict[Layout, str] = {}  # A faulty caller tends to send many alike.
+        # Messages, by layout or by JSON outline. A faulty caller tends to send many alike.
+        self._misfits: dict[Layout | bytes | None, str] = {}
 
     def fit_msgpack(self, encoded: bytes) -> tuple[Tensors, Form]:
         layout = known_layout(encoded)
         if layout and (known := self._known.get(layout)):
             return self._like(known[0], layout.read(encoded)), known[1]
-        if layout and (message := self._misfits.get(layout)):
+        if message := self._misfits.get(layout):
             raise Malformed(message)
         given = codec.decode(encoded)
         try:
             inputs, form = self.fit(given)
         except _Misfit as misfit:
-            if layout and not self._composites:  # Their values give their shapes.
-                _remember(self._misfits, layout, str(misfit))
+            self._remember_misfit(layout, misfit)
             raise
         is_plain = len(inputs) == len(given) and {*map(type, inputs.values())} == {np.ndarray}
         if is_plain and (layout := known_layout(encoded)):
@@ -86,14 +87,13 @@ class Fitter:
         return self._like({name: (-1, *shape[1:]) for name, shape in known[0].items()}, stack)
 
     def fit_json(self, text: bytes) -> tuple[Tensors, Form]:
-        """JSON has no dtypes, so its numbers are read straight into the signature's."""
-        values = self._named(json_codec.by_name(json_codec.parse(text, exact=True)))
-        dtypes = {name: spec.declared_dtype for name, spec in self._specs.items()}
-        for name in self._given_in_components(values):
-            spec = self._specs[name]
-            dtypes |= dict.fromkeys(spec.components, "int64")
-            dtypes[spec.components[spec.sparse]] = spec.declared_dtype
-        return self.fit({n: json_codec.as_tensor(n, v, dtypes[n]) for n, v in values.items()})
+        if self._misfits and (message := self._misfits.get(json_codec.outline(text))):
+            raise Malformed(message)
+        try:
+            return self.fit(self._from_json(text))
+        except _Misfit as misfit:
+            self._remember_misfit(json_codec.outline(text), misfit)
+            raise
 
     def fit(self, given: Mapping[str, Tensor]) -> tuple[Tensors, Form]:
         given = self._assembled(self._named(given))
@@ -105,6 +105,21 @@ class Fitter:
         if len({inputs[name].shape[1] for name in self._padding.fills}) > 1:
             raise Malformed(f"{sorted(self._padding.fills)} must have the same length along axis 1")
         return inputs, self._form(inputs, is_one_row)
+
+    def _from_json(self, text: bytes) -> Tensors:
+        """JSON has no dtypes, so its numbers are read straight into the signature's."""
+        values = self._named(json_codec.by_name(json_codec.parse(text, exact=True)))
+        dtypes = {name: spec.declared_dtype for name, spec in self._specs.items()}
+        for name in self._given_in_components(values):
+            spec = self._specs[name]
+            dtypes |= dict.fromkeys(spec.components, "int64")
+            dtypes[spec.components[spec.sparse]] = spec.declared_dtype
+        return {n: json_codec.as_tensor(n, v, dtypes[n]) for n, v in values.items()}
+
+    def _remember_misfit(self, key: Layout | bytes | None, misfit: _Misfit) -> None:
+        has_shape_in_values = any(spec.sparse or spec.components for spec in self._specs.values())
+        if key and not has_shape_in_values:
+            _remember(self._misfits, key, str(misfit))
 
     def _like(self, shapes: Mapping[str, Any], arrays: Mapping[str, Array]) -> Tensors:
         return {
@@ -181,10 +196,10 @@ class Fitter:
         return Form(rows, shapes, is_one_row)
 
 
-def _remember(known: dict[Layout, _Value], layout: Layout, value: _Value) -> None:
+def _remember(known: dict[_Key, _Value], key: _Key, value: _Value) -> None:
     if len(known) >= _MAX_KNOWN:
         known.clear()
-    known[layout] = value
+    known[key] = value
 
 
 def _empty_rows(tensor: Tensor) -> int:
