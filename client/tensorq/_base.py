@@ -22,6 +22,8 @@ from ._connection.tickets import Policy
 from ._errors import InvalidInput, TensorqError
 from ._result import Result
 
+_WATCH_TERMS = Terms(Options(), "normal")  # A watch sends nothing, so any would do.
+
 
 class BaseClient:
     def __init__(
@@ -75,7 +77,7 @@ class BaseHandle:
         return cls(session, model, submit.id, submit)
 
     def _watch(self, waiter: Callable[[Call], object] | None = None) -> tuple[Channel, Call]:
-        channel, terms = self._session.channel(self.model), Terms(Options(), "normal")
+        channel, terms = self._session.channel(self.model), _WATCH_TERMS
         call = Call("watch", self.id, terms, b"", self._id_is_generated, self._entry, self._settled)
         call.waiter = waiter
         if not self._settled and (tracer := current_tracer()):

@@ -83,6 +83,8 @@ class Bundle:
 
 
 def parse_bundles(raw: Sequence[RawEntry], priority: Priority) -> list[Bundle]:
+    if len(raw) == 1:
+        return [Bundle.of(parse_entry(*raw[0], priority))]
     raw_ids, all_fields = zip(*raw, strict=True)
     bundles = []
     for first, last in runs(list(map(len, all_fields))):

@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
 
 def with_failures_joined(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
     """Small, single requests that failed alike become one outcome, so that a flood costs little."""
-    alike = defaultdict[Hashable, list[Outcome]](list)
+    alike: dict[Hashable, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         bundle = outcome.bundle
         is_lone_failure = len(bundle) == 1 and not outcome.kind.startswith("outputs")

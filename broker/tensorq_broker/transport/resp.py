@@ -18,6 +18,7 @@ class Names(NamedTuple):
 # A list stands for one argument for each of its items.
 Argument = bytes | str | int | list[bytes] | Names
 _MANY = (list, Names)
+_MAX_PLAIN_BYTES = 2**12  # hiredis packs a lone request fastest, but copies its inputs often.
 
 
 def count(arguments: Sequence[Argument]) -> int:
@@ -28,12 +29,21 @@ def count(arguments: Sequence[Argument]) -> int:
 
 
 def pack(command: Sequence[Argument]) -> bytes:
-    parts, start = [b"*%d\r\n" % count(command)], 0
-    for place, each in enumerate(command):
-        if isinstance(each, _MANY):
-            parts += (_pack_plain(command[start:place]), *_pack_runs(each))
-            start = place + 1
-    return b"".join([*parts, _pack_plain(command[start:])])
+    parts: list[bytes] = []
+    plain: list[Any] = []
+    for each in command:
+        if not isinstance(each, _MANY):
+            plain.append(each)
+        elif isinstance(each, Names) and len(each.names) == 1:
+            plain.append(each.prefix + each.names[0])
+        elif isinstance(each, list) and len(each) == 1 and len(each[0]) <= _MAX_PLAIN_BYTES:
+            plain += each
+        else:
+            parts += (_pack_plain(plain), *_pack_runs(each))
+            plain = []
+    if not parts:
+        return bytes(hiredis.pack_command(tuple(plain)))
+    return b"".join([b"*%d\r\n" % count(command), *parts, _pack_plain(plain)])
 
 
 def _pack_plain(arguments: Sequence[Any]) -> bytes:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from tensorq_broker.admin.inspector import Inspector
@@ -54,7 +55,7 @@ class Channel:
         self._collector = Collector(self.producer, inspector, self._tickets)
         self._polling = Polling()
         self._tidy_at = 0.0
-        self._work = threading.Event()
+        self._bell: SimpleQueue[None] = SimpleQueue()  # An event, but in C.
         self._is_roused = False  # The thread has yet to take `_new`, so a call need only join it.
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -89,7 +90,7 @@ class Channel:
         with self._tickets.lock:
             tickets = self._tickets.open.values()
             self._tickets.to_look_at |= {t: None for t in tickets if request_id in (None, t.id)}
-        self._work.set()
+        self._ring()
 
     def close(self) -> None:
         self._closed.set()
@@ -98,7 +99,7 @@ class Channel:
             unsent = [*self._taking_in, *_emptied(self._new)]
             finish(unsent, [errors.closed(call.id) for call in unsent])
             self._tickets.fail(self._tickets.open.values(), errors.closed)
-        self._work.set()
+        self._ring()
 
     def join(self, deadline: float) -> None:
         """After `close`, give the thread until `deadline` to cancel what was left."""
@@ -112,7 +113,7 @@ class Channel:
             if self._is_roused and self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="tensorq", daemon=True)
                 self._thread.start()
-        self._work.set()
+        self._ring()
 
     def _run(self) -> None:
         has_ended = threading.Event()
@@ -136,7 +137,6 @@ class Channel:
     def _serve(self, listener: threading.Thread) -> None:
         tickets, failing_since, waits = self._tickets, None, pauses()
         while not self._closed.is_set():
-            self._work.clear()
             began = time.monotonic()
             try:
                 self._round(listener, began)
@@ -154,8 +154,8 @@ class Channel:
             if failing_since:
                 self.outage, failing_since, waits = None, None, pauses()
             if tickets.open or tickets.to_free or tickets.to_cancel:
-                self._work.wait(self._pause())
-            elif not self._work.wait(_IDLE_SECONDS):
+                self._sleep(self._pause())
+            elif not self._sleep(_IDLE_SECONDS):
                 return
 
     def _round(self, listener: threading.Thread, now: float) -> None:
@@ -194,6 +194,18 @@ class Channel:
             self._tidy_at = now + _TIDY_EVERY
             self._inbox.trim()
 
+    def _ring(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def _sleep(self, seconds: float) -> bool:
+        """Returns whether the bell has rung, now or since the last sleep."""
+        try:
+            self._bell.get(timeout=max(seconds, 0))
+        except Empty:
+            return False
+        return True
+
     def _pause(self) -> float:
         tickets = self._tickets
         if tickets.to_send or tickets.to_look_at or tickets.to_cancel:
@@ -221,7 +233,7 @@ class Channel:
             for wake_up in wake_ups:
                 self._tickets.note_wake_up(wake_up)
         if self._tickets.to_look_at or self._tickets.to_send:
-            self._work.set()
+            self._ring()
 
     def _endure(self, error: Unavailable, failing_since: float) -> None:
         tickets = self._tickets

@@ -158,7 +158,8 @@ class Tickets:
 
     def note_wake_up(self, wake_up: WakeUp) -> None:
         """Finish the calls whose outputs it carries. For the others, their records are read."""
-        shared, over, is_early = wake_up.shared, dict[Ticket, CallOutcome](), False
+        over: dict[Ticket, CallOutcome] = {}
+        shared, is_early = wake_up.shared, False
         for place, request_id in enumerate(wake_up.ids):
             for ticket in self._by_id.get(request_id, ()):
                 if ticket.state != "waiting":
