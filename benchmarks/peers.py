@@ -1,5 +1,6 @@
 """tensorq, Mosec, RQ and the bare model, taking turns on one machine. None is compiled by XLA."""
 
+import gc
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
@@ -86,6 +87,7 @@ def _random_arrivals(workload, url, port, rate, rounds):
 
     ours, theirs = [], []
     for seed in range(rounds):
+        gc.freeze()  # Or a collection of this process's earlier results may be either side's p99.
         offsets = arrivals.poisson(rate, 2, seed)
         ours.append(p99(arrivals.tensorq_tasks(url, workload.name, workload.inputs, offsets)))
         theirs.append(p99(arrivals.over_http(port, for_mosec(workload.inputs), offsets)))
