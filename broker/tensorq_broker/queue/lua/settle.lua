@@ -1,5 +1,6 @@
 -- settle: queued or running -> done or failed. Writes the record, removes the entry and wakes the
 -- client, for entries that this worker owns, and never over a settled record.
+-- An ordinary result takes the last loop, which calls `succeed` and `tell`.
 -- KEYS: the stream, stats, the dead stream, the unused payloads, the failures, the failed inputs, each
 --       request's record, then for each group its completions and its inbox, if it has them.
 -- ARGV: worker, priority, the first and last entry id, version, batch_rows, started_at, details, the
@@ -12,7 +13,6 @@
 -- of which the value is the message. If it has `ids`, a wake-up goes to the next inbox in KEYS; if it
 -- also has `sizes`, the wake-up carries the outputs.
 -- Returns the entries that this call did not settle.
--- An ordinary result takes the last loop, which calls `succeed` and `tell`.
 -- A repeated call writes nothing, because the worker no longer owns the entries.
 local stream, stats, dead, unused, failures, failed_inputs = unpack(KEYS, 1, 6)
 local worker, priority, first, last, version, batch_rows, started_at = unpack(ARGV, 1, 7)
