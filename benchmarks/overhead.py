@@ -54,7 +54,21 @@ def scaling(rounds):
             (_steady_rate(load(eight, 8 * 256, 4)), 8 * _steady_rate(load(one, 256, 4)))
             for _ in range(min(rounds, 3))
         ]
+        bursts = [_burst_seconds(eight, 8 * slow[0]) for _ in range(rounds)]
     ratio("simulated accelerator: 8 workers / 8 x one", *zip(*pairs, strict=True))
+    step = slow[1] + slow[0] * slow[2]
+    ratio("simulated accelerator: 8 batches at once / one step", bursts, [step] * rounds)
+
+
+def _burst_seconds(url, calls):
+    """After some lone calls, which must not lead a worker to claim the whole burst."""
+    item = np.zeros(64, np.float32)
+    with tensorq.Client(url) as client:
+        for _ in range(10):
+            client.predict("simulated", item)
+        began = time.perf_counter()
+        assert all(each["y"] == 1 for each in client.map("simulated", [item] * calls))
+        return time.perf_counter() - began
 
 
 def costs(rounds):

@@ -1,6 +1,7 @@
 """Concurrent small calls travel as one entry, and each still gets only its own outcome."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import tensorq
 from tensorq import AsyncClient
+from tensorq_broker.queue.consumer import Consumer
 from tensorq_broker.queue.producer import Producer
 from tensorq_broker.wire import codec
 from tensorq_worker.model.protocol import StepError
@@ -65,6 +67,27 @@ def test_calls_share_entries_no_larger_than_a_batch_and_are_counted_singly(
     counters = client.status("m").counters
     assert (counters["done"], counters["started"], counters["rows"]) == (41, 41, 41)
     until(lambda: running.service.meter.outcomes["done"] == 41)
+
+
+def test_a_slow_worker_leaves_most_of_a_burst_of_packs_to_others(
+    serve, together, packs, monkeypatch
+):
+    def slow(x):
+        time.sleep(0.03)
+        return {"y": 2 * x + 1}
+
+    claimed, claim = [], Consumer.claim
+
+    def counted(self, *arguments):
+        bundles = claim(self, *arguments)
+        claimed.append(sum(map(len, bundles)))
+        return bundles
+
+    monkeypatch.setattr(Consumer, "claim", counted)
+    serve(Function(slow), max_batch_size=8)
+    results = together([row(n) for n in range(64)])
+    assert (list(map(value, results)), packs) == ([*range(1, 128, 2)], [8] * 8)
+    assert max(claimed) == 2
 
 
 def test_any_mix_of_calls_gives_what_each_gives_alone(serve, together, packs):

@@ -26,6 +26,7 @@ class Handoff:
 
     def __init__(self, policy: BatchPolicy, clock: Callable[[], float]) -> None:
         self.last_step_seconds: float | None = None
+        self.rows_a_second = 0.0  # In the last step.
         self.one_at_a_time = False  # For a model that writes state.
         self.policy = policy
         self._concurrency = policy.concurrency
@@ -99,7 +100,9 @@ class Handoff:
         with self._lock:
             is_next_waiting = self._stepping > self._concurrency
             self._stepping -= 1
-            self.last_step_seconds = self.last_step_seconds if seconds is None else seconds
+            if seconds is not None:
+                self.last_step_seconds = seconds
+                self.rows_a_second = batch.rows / max(seconds, 1e-6)
             self._scheduler.note_step_ended(self._clock())
             # Between a request's pieces this thread has nothing to settle, and goes on itself.
             if self._scheduler and not batch.is_continued:

@@ -1,6 +1,5 @@
 """Claiming as many entries from one stream as there is room for, and passing them on checked."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from ..execution.leases import Leases
 from ..execution.runner import Runner
 from ..telemetry import log
 from ..telemetry.meter import Meter
+from .appetite import Appetite
 from .fetching import Claimed, Fetcher
 from .strays import pass_on
 from .suspects import Suspects
@@ -32,9 +32,7 @@ from .suspects import Suspects
 # A blocked claim cannot be interrupted, so a stop or an expired lease may go unnoticed this long.
 _TICK = 0.2
 _SHORT_TICK = 0.025
-_MAX_CLAIM = 2048
 _MIN_RECLAIM = 8
-_ENTRY_OVERHEAD = 256  # About the bytes that Redis needs for an entry, besides its inputs.
 
 
 @dataclass
@@ -54,9 +52,7 @@ class Intake:
         self._settings = self.current_lineup().serving.settings
         self._suspects = Suspects(self._settings)
         self._fetcher = Fetcher(self.consumer, self.leases, self._settings.max_request_bytes)
-        # What an entry is expected to bring. Until one is seen, they are claimed singly.
-        self._entry_rows, self._entry_bytes = float(self._settings.max_batch_size), 1
-        self._stream_entries = self._stream_bytes = 0
+        self._appetite = Appetite(self._settings.max_batch_size, self._settings.max_request_bytes)
         self._more_is_coming = True
         self._is_recovering = False  # The last reclaim found entries, so there may be more.
         self._reclaim_at = 0.0
@@ -91,7 +87,8 @@ class Intake:
             self.stopping.wait(_SHORT_TICK)
 
     def _claim(self, rows: int, size: int) -> None:
-        count = math.ceil(min(rows / self._entry_rows, self._entries_within(size), _MAX_CLAIM))
+        speed, was_empty = self.handoff.rows_a_second, not self._more_is_coming
+        count = self._appetite.count(rows, size, speed, was_empty)
         # Behind a long request this only polls, so that a worker with less to do is served first.
         is_polling = self.handoff.has_long_request(self.priority)
         bundles = self.consumer.claim(
@@ -101,14 +98,6 @@ class Intake:
         self._take_in(list(map(_as_claimed, self.leases.hold(bundles))))
         if is_polling and not bundles:
             self.stopping.wait(_SHORT_TICK)
-
-    def _entries_within(self, size: int) -> float:
-        """Redis limits a claim only by count. So if the stream holds more bytes than entries like
-        the last ones would explain, any entry may be a large one."""
-        usual = 1.25 * self._entry_bytes + _ENTRY_OVERHEAD
-        unexplained = self._stream_bytes - self._stream_entries * usual
-        largest = min(unexplained, self._settings.max_request_bytes) if unexplained > size else 0
-        return size / max(self._entry_bytes, largest, 1)
 
     def _block_ms(self) -> int | None:
         """While more seems to be coming, other work waits to hear whether it is."""
@@ -137,10 +126,11 @@ class Intake:
             for version, own in self._route(bundles, lineup).items():
                 with self.gate:
                     requests += self._admit(own, version, lineup)
-            self._entry_bytes = max([max(map(len, bundle.inputs)) for bundle in bundles])
+            self._appetite.entry_bytes = max([max(map(len, bundle.inputs)) for bundle in bundles])
         if requests:
-            load = sum([load_of(request, self._settings.max_batch_size) for request in requests])
-            self._entry_rows = load / sum([len(request.bundle) for request in requests])
+            max_rows = self._settings.max_batch_size
+            loads = [(load_of(request, max_rows), len(request.bundle)) for request in requests]
+            self._appetite.note_rows(loads, time.monotonic())
         self.handoff.add(requests, self.priority, self._more_is_coming or self._fetcher.has_work())
 
     def _route(self, bundles: list[Bundle], lineup: Lineup) -> dict[Version, list[Bundle]]:
@@ -177,7 +167,8 @@ class Intake:
         min_idle_ms, not_after = self.leases.reclaim_terms()
         taken = self.consumer.reclaim(self.priority, min_idle_ms, count, size, not_after)
         self._reclaim_at = time.monotonic() + _TICK
-        self._stream_entries, self._stream_bytes = taken.stream_entries, taken.stream_bytes
+        self._appetite.stream_entries = taken.stream_entries
+        self._appetite.stream_bytes = taken.stream_bytes
         unstarted = self.leases.hold(taken.unstarted)
         suspects = [(one, attempts) for one, attempts in taken.suspects if self.leases.hold([one])]
         has_found = bool(unstarted or suspects)
