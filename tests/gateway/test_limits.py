@@ -5,6 +5,7 @@ import gc
 import gzip
 import os
 import queue
+import socket
 import threading
 import tracemalloc
 
@@ -109,6 +110,16 @@ def test_connections_past_the_limit_are_closed(start):
     first.shutdown(1)
     assert first.recv(1) == b""
     assert status_on(gateway.connect(probe)) == 200
+
+
+def test_grpc_connections_past_the_limit_are_closed(start):
+    gateway = start(max_connections=2)
+
+    def is_greeted():
+        address = ("127.0.0.1", gateway.grpc_port)
+        return bool(gateway.enter_context(socket.create_connection(address, 60)).recv(1))
+
+    assert [is_greeted() for _ in range(3)] == [True, True, False]
 
 
 @pytest.mark.parametrize(
