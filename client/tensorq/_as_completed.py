@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, Generic, TypeVar, overload
 
 from tensorq_broker.queue.records import Record
@@ -47,7 +47,7 @@ def as_completed(handles: Iterable[BaseHandle], timeout: float | None = None) ->
 
 
 def _on_thread(watches: "_Watches[H]") -> Iterator[H]:
-    ended: SimpleQueue[Call] = SimpleQueue()
+    ended: Queue[Call] = Queue()  # A SimpleQueue can miss a short timeout, and wait for ever.
     with closing(watches):
         watches.open(ended.put)
         while watches.pending:

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from tensorq_broker.admin.inspector import Inspector
@@ -55,7 +54,9 @@ class Channel:
         self._collector = Collector(self.producer, inspector, self._tickets)
         self._polling = Polling()
         self._tidy_at = 0.0
-        self._bell: SimpleQueue[None] = SimpleQueue()  # An event, but in C.
+        # Rung by releasing it. An Event is slower, and a SimpleQueue can miss a short timeout.
+        self._bell = threading.Lock()
+        self._bell.acquire()
         self._is_roused = False  # The thread has yet to take `_new`, so a call need only join it.
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -195,16 +196,12 @@ class Channel:
             self._inbox.trim()
 
     def _ring(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+        with suppress(RuntimeError):  # It is ringing already.
+            self._bell.release()
 
     def _sleep(self, seconds: float) -> bool:
         """Returns whether the bell has rung, now or since the last sleep."""
-        try:
-            self._bell.get(timeout=max(seconds, 0))
-        except Empty:
-            return False
-        return True
+        return self._bell.acquire(timeout=max(seconds, 0))
 
     def _pause(self) -> float:
         tickets = self._tickets

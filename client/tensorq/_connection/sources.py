@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import AsyncIterable, Iterable, Iterator, Sized
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue, SimpleQueue
 from typing import Protocol
 
 
@@ -35,7 +35,7 @@ class Source:
         self._may_use_thread = may_use_thread and not isinstance(items, Sized)
         self._is_on_thread = False
         self._orders: SimpleQueue[bool] = SimpleQueue()
-        self._ends: SimpleQueue[bool | BaseException] = SimpleQueue()
+        self._ends: Queue[bool | BaseException] = Queue()  # A SimpleQueue can miss a timeout.
 
     def draw(self, patience: float | None) -> None:
         """Begin a draw unless one is under way, and wait up to `patience` for it to end."""
