@@ -21,12 +21,14 @@ _STRING_OR_NON_FINITE = re.compile(f"({_STRING})|(NaN|-?Infinity)")
 _STRING_OR_NUMBER = re.compile(
     rf"({_STRING})|(?<![\w.+-])-?(?:0|[1-9]\d{{0,14}})(\.\d+)?(?![\w.])".encode()
 )
-_MAX_OUTLINED_BYTES = 2**12
+_MAX_OUTLINED_BYTES = 2**8  # Longer texts are parsed faster than they are outlined.
 
 
 def outline(text: bytes) -> bytes | None:
     """Short JSON with its ordinary numbers made zero, so that texts of one shape become equal."""
     if len(text) > _MAX_OUTLINED_BYTES or not text.isascii() or b"\0" in text:  # Or it is UTF-16.
+        return None
+    if b"{" in text.lstrip()[1:]:  # It may hold a sparse tensor, whose shape is in its numbers.
         return None
     return _STRING_OR_NUMBER.sub(lambda found: found[1] or (b"0.0" if found[2] else b"0"), text)
 

@@ -174,13 +174,39 @@ def test_earlier_json_never_changes_whether_a_request_is_taken(documents):
 
 
 @given(st.dictionaries(st.text('x1."\\', min_size=1), _VALUES, max_size=2))
+@example({"x": {"indices": [[0, 1]], "values": [2], "shape": [1, 4]}})
 def test_an_outline_has_the_names_dtypes_and_shapes_of_its_json(document):
     text = json.dumps(document).encode()
     try:
         described = describe(json_codec.decode(text))
     except Malformed:
         reject()
-    assert describe(json_codec.decode(json_codec.outline(text))) == described
+    assert describe(json_codec.decode(json_codec.outline(text) or text)) == described
+
+
+def test_a_flood_of_one_wrong_shape_is_not_decoded_again(monkeypatch):
+    fitter = served_with({"x": spec(None, 2)}).fitter
+
+    def send(n):
+        with pytest.raises(Malformed, match=r"has shape \(1, 3\)"):
+            fitter.fit_msgpack(codec.encode_inputs(np.full((1, 3), n)))
+        with pytest.raises(Malformed, match=r"has shape \(1, 4\)"):
+            fitter.fit_json(b"[[%d, 2, 3, 4]]" % n)
+
+    send(1), send(2)  # The first shows the layout.
+    monkeypatch.setattr(codec, "decode", None)
+    monkeypatch.setattr(json_codec, "parse", None)
+    send(345)
+
+
+def test_valid_json_soon_stops_paying_for_an_earlier_misfit(monkeypatch):
+    fitter = served_with({"x": spec(None, 2)}).fitter
+    with pytest.raises(Malformed):
+        fitter.fit_json(b"[[1, 2, 3]]")
+    for _ in range(100):
+        fitter.fit_json(b"[[1, 2]]")
+    monkeypatch.setattr(json_codec, "outline", None)
+    assert fitter.fit_json(b"[[3, 4]]")[0]["x"].tolist() == [[3, 4]]
 
 
 def test_a_sparse_input_of_the_wrong_shape_does_not_condemn_the_next():

@@ -30,6 +30,7 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 _MAX_KNOWN = 256
+_OUTLINED_AFTER_MISFIT = 100  # Outlines take time, which valid traffic should not go on paying.
 _MAX_JOINED_BYTES = 2**16  # Copying larger inputs costs more than checking them alone.
 _MAX_EMPTY_ROWS = 4096  # They cost no bytes, and each takes its place in a step.
 
@@ -59,6 +60,7 @@ class Fitter:
         self._known: dict[Layout, tuple[dict[str, Shape], Form]] = {}
         # Messages, by layout or by JSON outline. A faulty caller tends to send many alike.
         self._misfits: dict[Layout | bytes | None, str] = {}
+        self._outline_next = 0  # How many more JSON requests are looked up, if none misfits.
 
     def fit_msgpack(self, encoded: bytes) -> tuple[Tensors, Form]:
         layout = known_layout(encoded)
@@ -87,11 +89,13 @@ class Fitter:
         return self._like({name: (-1, *shape[1:]) for name, shape in known[0].items()}, stack)
 
     def fit_json(self, text: bytes) -> tuple[Tensors, Form]:
-        if self._misfits and (message := self._misfits.get(json_codec.outline(text))):
+        if self._outline_next > 0 and (message := self._misfits.get(json_codec.outline(text))):
             raise Malformed(message)
+        self._outline_next -= 1
         try:
             return self.fit(self._from_json(text))
         except _Misfit as misfit:
+            self._outline_next = _OUTLINED_AFTER_MISFIT
             self._remember_misfit(json_codec.outline(text), misfit)
             raise
 
