@@ -1,10 +1,16 @@
 """How many entries a worker asks for, with batches of 32 rows."""
 
+import time
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorq import InvalidInput
+from tensorq_broker.queue.consumer import Consumer
 from tensorq_worker.serving.appetite import Appetite
+from tests.support.models import Function, row
 
 SINGLES, FULL_PACK = (32, 32), (32, 1)  # Rows, and entries.
 SLOW, FAST = 100, 100_000  # Rows a second.
@@ -41,8 +47,38 @@ def test_entries_like_recent_ones_do_not_overfill_a_slow_model(sizes, room, was_
     assert (count - 1) * max(sizes) < room
 
 
-def test_a_large_batch_of_singles_takes_few_trips_even_beside_packs():
-    appetite = Appetite(max_rows=1024, max_request_bytes=10**6)
-    appetite.note_rows([(1024, 1)], 0)
-    appetite.note_rows([(100, 100)], 1)
-    assert appetite.count(1024, 10**9, SLOW, False) == 32
+def test_claims_double_while_the_model_waits_for_them_until_a_pack_or_a_pause():
+    appetite, counts = after(FULL_PACK, SINGLES), []
+    for _ in range(7):
+        counts.append(count := appetite.count(32, 10**9, SLOW, False))
+        appetite.note_rows([(count, count)], 2)
+        appetite.note_starved(count)
+    assert counts == [1, 2, 4, 8, 16, 32, 32]
+    appetite.note_rows([SINGLES, FULL_PACK], 3)
+    assert appetite.count(32, 10**9, SLOW, False) == 1
+    appetite.note_starved(16)
+    assert appetite.count(32, 10**9, SLOW, True) == 1
+
+
+def test_a_flood_of_invalid_requests_after_a_full_one_is_claimed_in_few_trips(
+    serve, client, monkeypatch
+):
+    def slow(x):
+        time.sleep(0.1)
+        return {"y": x}
+
+    counts, claim = [], Consumer.claim
+
+    def counted(self, *arguments):
+        bundles = claim(self, *arguments)
+        counts.extend(filter(None, [sum(map(len, bundles))]))
+        return bundles
+
+    monkeypatch.setattr(Consumer, "claim", counted)
+    serve(Function(slow), max_batch_size=32)
+    client.predict("m", np.zeros((32, 1), np.float32))
+    client.predict("m", row(1))
+    *_, last = client.submit_many("m", [np.zeros((1, 3), np.float32)] * 320)
+    with pytest.raises(InvalidInput):
+        last.result(60)
+    assert len(counts) < 60

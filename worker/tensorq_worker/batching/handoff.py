@@ -62,6 +62,9 @@ class Handoff:
         with self._lock:
             return not self._scheduler
 
+    def is_idle(self) -> bool:
+        return not self._stepping
+
     def has_spare_room(self) -> bool:
         """Whether no request is known to wait for a step, here or in Redis."""
         with self._lock:

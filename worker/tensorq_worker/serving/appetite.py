@@ -11,7 +11,6 @@ from dataclasses import dataclass
 _MAX_CLAIM = 2048
 _ENTRY_OVERHEAD = 256  # About the bytes that Redis needs for an entry, besides its inputs.
 _SPARE_SECONDS = 0.1  # A claim may bring this much work too many, which spares fast models trips.
-_MAX_TRIPS = 32  # For one batch, however small its entries turn out to be.
 _MEMORY_SECONDS = 60.0  # How long after an entry of many rows another is reckoned with.
 
 
@@ -27,6 +26,7 @@ class Appetite:
     def __post_init__(self) -> None:
         self._usual_rows = float(self.max_rows)  # Until an entry is seen, they are claimed singly.
         self._most_rows, self._most_until = 1, 0.0
+        self._least = 1  # Caution goes no lower.
 
     def note_rows(self, bundles: Sequence[tuple[int, int]], now: float) -> None:
         """Given the rows and the number of entries in each bundle of a claim."""
@@ -34,7 +34,11 @@ class Appetite:
         self._usual_rows = all_rows / all_entries
         most = min(self.max_rows, max([rows // entries for rows, entries in bundles]))
         if most >= self._most_rows or now >= self._most_until:
-            self._most_rows, self._most_until = most, now + _MEMORY_SECONDS
+            self._most_rows, self._most_until, self._least = most, now + _MEMORY_SECONDS, 1
+
+    def note_starved(self, count: int) -> None:
+        """A full claim of `count` entries has left the model idle, so caution now costs time."""
+        self._least = 2 * count
 
     def count(self, rows: int, size: int, rows_a_second: float, was_empty: bool) -> int:
         """Given the room in rows and bytes, the model's speed, and how the last claim ended."""
@@ -42,7 +46,8 @@ class Appetite:
         cautious = affordable // self._most_rows
         if was_empty:  # Anything may come next. Asking for two shows whether one has come alone.
             cautious = min(cautious, max(2, affordable // self.max_rows))
-        cautious = max(cautious, rows / _MAX_TRIPS)
+            self._least = 1
+        cautious = max(cautious, self._least)
         return math.ceil(min(rows / self._usual_rows, cautious, self._within(size), _MAX_CLAIM))
 
     def _within(self, size: int) -> float:

@@ -96,6 +96,8 @@ class Intake:
         )
         self._more_is_coming = sum(map(len, bundles)) == count
         self._take_in(list(map(_as_claimed, self.leases.hold(bundles))))
+        if self._more_is_coming and self.handoff.is_idle():
+            self._appetite.note_starved(count)
         if is_polling and not bundles:
             self.stopping.wait(_SHORT_TICK)
 
