@@ -1,12 +1,15 @@
 """OpenTelemetry, if the program has set it up. Until then nothing here imports it."""
 
 import sys
+import threading
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Span, Tracer, TracerProvider
+
+_FLUSH_SECONDS = 3.0
 
 
 def current_tracer() -> "Tracer | None":
@@ -21,6 +24,15 @@ def current_tracer() -> "Tracer | None":
 @lru_cache(maxsize=1)
 def _tracer_of(provider: "TracerProvider") -> "Tracer":
     return provider.get_tracer("tensorq")
+
+
+def flush_spans() -> None:
+    """For a process that ends without its exit handlers. It does not wait out a dead collector."""
+    api = sys.modules.get("opentelemetry.trace")
+    if api and (flush := getattr(api.get_tracer_provider(), "force_flush", None)):
+        flushing = threading.Thread(target=flush, daemon=True)
+        flushing.start()
+        flushing.join(_FLUSH_SECONDS)
 
 
 def traceparent_of(span: "Span") -> str | None:

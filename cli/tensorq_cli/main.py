@@ -9,16 +9,16 @@ import typer
 
 from tensorq import TensorqError
 from tensorq_broker.errors import Malformed, Refused, Unavailable, printable
+from tensorq_broker.tracing import flush_spans
 from tensorq_worker.config.settings import SettingError
 from tensorq_worker.model.protocol import LoadError
 
 from . import bulk, failures, gateway, models, requests, rollout, serving, status, tuning, upkeep
 
 _EXPECTED = (TensorqError, Malformed, Refused, Unavailable, LoadError, SettingError, OSError)
-_EXTRAS = {"fsspec": "`worker` or `bulk`", "prometheus_client": "`worker` or `gateway`"}
-_EXTRAS |= {"rq": "`bulk`", "pyarrow": "`bulk`", "tomlkit": "`worker`"}
-_EXTRAS |= {"clevercsv": "`bulk`", "google_crc32c": "`bulk`"}
-_EXTRAS |= dict.fromkeys(["aiohttp", "grpc", "uvloop", "google"], "`gateway`")
+_EXTRAS = dict.fromkeys(["rq", "pyarrow", "clevercsv", "google_crc32c"], "bulk")
+_EXTRAS |= dict.fromkeys(["aiohttp", "grpc", "uvloop", "google"], "gateway")
+_EXTRAS |= dict.fromkeys(["fsspec", "prometheus_client", "tomlkit"], "worker")
 
 
 def _group(help: str) -> typer.Typer:
@@ -84,9 +84,12 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
-        print(f"tensorq: this needs tensorq's {_EXTRAS[error.name]} extra", file=sys.stderr)
+        # These two commands share some packages with the worker, but need only their own extra.
+        extra = sys.argv[1] if sys.argv[1] in ("bulk", "gateway") else _EXTRAS[error.name]
+        print(f"tensorq: this needs tensorq's `{extra}` extra", file=sys.stderr)
     if "tensorflow" in sys.modules:
         # Tearing the interpreter down under a step that was given up on would hang or crash.
+        flush_spans()
         sys.stdout.flush()
         os._exit(code if isinstance(code, int) else 0)
     sys.exit(code)

@@ -53,6 +53,53 @@ def test_a_mistake_gets_one_line(arguments, cause, fleet, server):
     assert (done.returncode, cause in line, "hunter2" in line) == (1, True, False)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "extra"),
+    [
+        ("worker m=x", "worker"),
+        ("check x", "worker"),
+        ("tune x", "worker"),
+        ("gateway", "gateway"),
+        ("bulk export x y.csv", "bulk"),
+    ],
+)
+def test_a_bare_install_is_told_the_one_extra_that_it_needs(arguments, extra, server):
+    program = """
+import sys
+others = "tensorflow fsspec tomlkit prometheus_client pyarrow rq aiohttp grpc uvloop"
+sys.modules.update(dict.fromkeys(others.split()))
+from tensorq_cli.main import main
+main()
+"""
+    env = {"TENSORQ_URL": server.url}
+    with Process(sys.executable, "-c", program, *arguments.split(), env=env) as process:
+        assert process.exit_code() == 1
+        assert process.log == f"tensorq: this needs tensorq's `{extra}` extra\n"
+
+
+def test_bulk_in_python_names_its_extra():
+    program = "import sys; sys.modules['rq'] = None; from tensorq import bulk"
+    with Process(sys.executable, "-c", program) as process:
+        assert process.exit_code() == 1
+        assert "install tensorq's `bulk` extra" in process.log
+
+
+def test_a_worker_that_stops_exports_its_last_spans(model, at, client, spans):
+    program = """
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider, export
+from tensorq_cli.main import main
+provider, exporter = TracerProvider(), export.ConsoleSpanExporter()
+provider.add_span_processor(export.BatchSpanProcessor(exporter, schedule_delay_millis=600_000))
+trace.set_tracer_provider(provider)
+main()
+"""
+    with Process(sys.executable, "-c", program, "worker", model, *at).ready() as worker:
+        client.predict("m", [1, 2])
+        assert worker.stop() == 0
+        assert '"name": "run m"' in worker.log
+
+
 def test_a_flag_beats_a_variable_which_beats_the_file(fleet, client):
     (fleet.model / "tensorq.toml").write_text('max_batch_size = 3\nlease = "3s"\nresult_ttl = "3s"')
     fleet.worker("--max-batch-size", 1, TENSORQ_MAX_BATCH_SIZE=2, TENSORQ_LEASE="2s")
