@@ -1,4 +1,7 @@
-"""An HTTP front for any model: uvicorn examples.fastapi_app:app
+"""An HTTP front for any model.
+
+    pip install fastapi uvicorn
+    uvicorn examples.fastapi_app:app
 
 Concurrent HTTP requests share one client, and so share round trips and batches. Bytes, such as a
 JPEG, go both ways as {"b64": "..."}.
@@ -16,6 +19,7 @@ import tensorq
 
 STATUS = {
     tensorq.InvalidInput: 422,
+    tensorq.ModelError: 422,  # The model works on other inputs, so a retry would not help.
     tensorq.UnknownRequest: 404,
     tensorq.QueueFull: 429,
     tensorq.BrokerUnavailable: 503,

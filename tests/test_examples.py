@@ -7,7 +7,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from examples import lenet, power_iteration
-from tests.support.models import serving, version_of
+from tensorq_worker.model.protocol import StepError
+from tests.support.models import Function, serving, version_of
 from tests.support.processes import Process
 from tests.support.servers import ROOT
 from tests.support.waiting import until
@@ -78,6 +79,11 @@ def test_every_chain_of_the_power_iteration_reaches_two(load, tmp_path, server, 
 def test_fastapi(serve, server, namespace, monkeypatch):
     from examples.fastapi_app import app
 
+    def picky(x):
+        if x.min() < 0:
+            raise StepError("x is negative")
+        return {"y": 2 * x + 1}
+
     monkeypatch.setenv("TENSORQ_URL", server.url)
     monkeypatch.setenv("TENSORQ_NAMESPACE", namespace)
     with TestClient(app) as http:
@@ -86,10 +92,11 @@ def test_fastapi(serve, server, namespace, monkeypatch):
             202,
             202,
         )
-        serve()
+        serve(Function(picky))
         assert http.post("/models/m/predict", json={"x": [[1]]}).json() == {"y": [[3]]}
         assert until(lambda: http.get("/models/m/requests/order-17").json().get("y")) == [[5]]
         assert http.post("/models/m/predict", json={"z": 1}).status_code == 422
+        assert http.post("/models/m/predict", json={"x": [[-1]]}).status_code == 422
         assert http.get("/models/m/requests/other").status_code == 404
 
 
