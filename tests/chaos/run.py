@@ -92,6 +92,8 @@ class Run(ExitStack):
         self._set_up()
         plan = list(Counter(self.scenario.faults).elements())
         self._random.shuffle(plan)
+        if "packed" in self.scenario.must_occur:  # Clients pack only once answers come quickly.
+            until(lambda: any(start["packed"] for start in self._history.events("started")))
         for fault in plan:
             self._await_health()
             getattr(self, fault)()
