@@ -71,9 +71,11 @@ def test_both_workers_share_a_queue_and_take_over_from_each_other(released, flee
         heir = start_second(*flags)
         assert (handle.result(60)["y"], handle.result().info.attempts) == (h.answer(number), 2)
         heir.stop()
-    # Runs are counted, not settles: until the client hears of the old worker it sends packs,
-    # which that worker settles as invalid, unrun. The client then sends their parts singly.
-    assert sorted(fleet.history.numbers("ran")) == [*NUMBERS, *range(4000, 6000), 7000, 7001]
+    sent = [*NUMBERS, *range(4000, 6000), 7000, 7001]
+    assert sorted(fleet.history.numbers("ran")) == sent
+    # The history's settles include packs that the old worker refused, unrun, before the client
+    # heard of it. Their parts are sent again singly, so count the answers that Redis took.
+    assert client.status("m").counters["done"] == len(sent)
 
 
 def test_a_retry_with_the_same_id_matches_across_the_upgrade(released, client):
